@@ -1,0 +1,80 @@
+"""The commands that show what there is."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
+
+if TYPE_CHECKING:
+    from drillyard.rollout.loop import Seat
+
+
+def list_all(as_json: AsJson = False) -> None:
+    """List the environments, built-in recipes and registered models."""
+    with outcome(as_json) as result:
+        from drillyard.cli.tables import show_table
+        from drillyard.envs.catalogue import builtin_environments, find_environment
+        from drillyard.recipe import builtin_recipes, load_recipe
+        from drillyard.runs.resolve import workspace_from_environment
+
+        workspace = workspace_from_environment()
+        has_registry = workspace.tracking_uri or (workspace.home / "mlflow.db").exists()
+        result["environments"] = [
+            {"name": name, "about": find_environment(name).__doc__} for name in builtin_environments()
+        ]
+        recipes = [load_recipe(str(path)) for path in builtin_recipes().values()]
+        result["recipes"] = [{"name": r.name, "env": r.env.id, "base": r.model.base} for r in recipes]
+        names = workspace.registry.names() if has_registry else []
+        result["models"] = [{"name": name, "aliases": workspace.registry.aliases(name)} for name in names]
+        if not as_json:
+            for title, rows in result.items():
+                cells = [[_cell(value) for value in row.values()] for row in rows]
+                show_table(title.capitalize(), list(rows[0]) if rows else ["none yet"], cells)
+
+
+def _cell(value: object) -> str:
+    return ", ".join(f"{key}: {item}" for key, item in value.items()) if isinstance(value, dict) else str(value)
+
+
+def play(
+    recipe: RecipeArgument,
+    policy: Annotated[
+        str | None, typer.Option(help="Watch a scripted policy, base, a models:/ URI or a folder; else you play.")
+    ] = None,
+    delay: Annotated[float, typer.Option(min=0, help="Seconds between turns when watching on a terminal.")] = 0.3,
+    overrides: Overrides = None,
+) -> None:
+    """Play or watch one held-out episode in the terminal."""
+    with outcome(as_json=False):
+        context = open_recipe(recipe, overrides, needs_model=policy == "base")
+
+        from drillyard.cli.keyboard import KeyboardPolicy, QuitError
+        from drillyard.cli.tables import output, show_lines, show_text
+        from drillyard.envs import Span
+        from drillyard.envs.splits import draw_scenarios
+        from drillyard.rollout.loop import play
+        from drillyard.runs.policies import find_player
+
+        settings, env = context.recipe, context.env
+        player = find_player(context, policy).policy(settings.decoding.grammar) if policy else KeyboardPolicy(env)
+        scenarios = draw_scenarios(env, "heldout", 1, settings.env.difficulty or env.difficulties, Span(), settings.seed)
+
+        def watch(seats: Sequence["Seat"], ended: int) -> None:
+            last = seats[0].exchanges[-1]
+            if policy:
+                show_text(f"{last.turn.messages[-1]['content']}\n> {last.answer.text}")
+            if not last.verdict.valid:
+                show_text(f"Invalid: {last.verdict.note}")
+            show_text(f"\n{seats[0].episode.render()}\n")
+            time.sleep(delay if policy and output().is_terminal else 0)
+
+        try:
+            played = play(env, player, scenarios, seed=settings.seed, watch=watch)
+        except QuitError:
+            return
+        for trajectory in played:
+            figures = {"return": trajectory.total, **trajectory.outcome.metrics}
+            show_lines({name: "unscored" if value is None else f"{value:.4g}" for name, value in figures.items()})

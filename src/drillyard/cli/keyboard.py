@@ -1,0 +1,35 @@
+"""A person in the agent's seat."""
+
+from collections.abc import Sequence
+from random import Random
+
+from drillyard.cli.tables import show_text
+from drillyard.envs import Environment
+from drillyard.rollout.policy import Request
+from drillyard.rollout.trajectory import Answer
+
+
+class QuitError(Exception):
+    pass
+
+
+class KeyboardPolicy:
+    def __init__(self, env: Environment) -> None:
+        self._example = env.scripts().legal
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        return [Answer(self._ask(request)) for request in requests]
+
+    def _ask(self, request: Request) -> str:
+        messages = request.turn.messages
+        for message in messages[-1:] if request.history else messages:
+            show_text(message["content"])
+        if self._example:
+            show_text(f"For example: {self._example(request.turn, Random(request.seed))}")
+        try:
+            text = input("Your action, or quit: ")
+        except EOFError:
+            raise QuitError from None
+        if text.strip().lower() in ("q", "quit"):
+            raise QuitError
+        return text

@@ -1,0 +1,33 @@
+"""The `drillyard` program."""
+
+from typing import Annotated
+
+import typer
+
+from drillyard import __version__
+from drillyard.cli import inspecting, running
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(running.run)
+app.command()(running.check)
+app.command(context_settings={"allow_extra_args": True})(running.evaluate)
+app.command()(running.promote)
+app.command("list")(inspecting.list_all)
+app.command()(inspecting.play)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Turn a simulator into a trained, evaluated and registered language-model agent."""
+
+
+def main() -> None:
+    app(prog_name="drillyard")

@@ -1,0 +1,57 @@
+"""Arguments that several commands share, and how a command ends."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from drillyard.errors import DrillyardError, ServiceError, blaming, redact
+
+if TYPE_CHECKING:
+    from drillyard.steps.context import Context
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a built-in recipe's name.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print exactly one JSON object.")]
+
+INTERRUPTED = 130
+
+
+@contextmanager
+def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
+    """Yields the JSON result to fill in. Turns failures into a message and an exit code."""
+    result: dict[str, Any] = {}
+    failure = None
+    try:
+        # Libraries and users' code print; under --json that must not reach standard output.
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield result
+    except KeyboardInterrupt:
+        failure = DrillyardError("Interrupted. The same command resumes.")
+        failure.exit_code = INTERRUPTED
+    except (DrillyardError, OSError) as error:
+        if os.environ.get("DRILLYARD_DEBUG"):
+            raise
+        failure = error if isinstance(error, DrillyardError) else ServiceError(f"A file or service failed: {error}")
+    if failure:
+        result["error"] = redact(str(failure))
+        print(result["error"], file=sys.stderr)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    if failure:
+        raise typer.Exit(failure.exit_code)
+
+
+def open_recipe(source: str, overrides: list[str] | None, *, needs_model: bool) -> "Context":
+    from drillyard.recipe import load_recipe
+
+    recipe = load_recipe(source, overrides or ())
+
+    from drillyard.runs.resolve import resolve, workspace_from_environment
+
+    with blaming(source):
+        return resolve(recipe, workspace_from_environment(), needs_model=needs_model)

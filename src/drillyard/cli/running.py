@@ -1,0 +1,121 @@
+"""The commands that run steps."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
+from drillyard.errors import DrillyardError, RefusalError
+from drillyard.runs.order import Step
+
+
+def run(
+    recipe: RecipeArgument,
+    until: Annotated[Step, typer.Option(help="Stop after this step.")] = Step.PROMOTE,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the resolved recipe and stop.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Take a recipe from scenarios to a registered model, reusing finished steps."""
+    with outcome(as_json) as result:
+        if dry_run:
+            result |= _dry_run(recipe, overrides, as_json)
+            return
+        context = open_recipe(recipe, overrides, needs_model=Step.TRAIN in until.and_earlier())
+
+        from drillyard.cli.tables import show_run
+        from drillyard.runs.pipeline import run_pipeline
+
+        finished = run_pipeline(context, until)
+        result |= finished.as_json()
+        if finished.refusal:
+            raise finished.refusal
+        show_run(finished)
+
+
+def _dry_run(source: str, overrides: list[str] | None, as_json: bool) -> dict[str, Any]:
+    import yaml
+
+    from drillyard.progress import say
+
+    context = open_recipe(source, overrides, needs_model=False)
+    resolved = context.recipe.model_dump(mode="json")
+    resolved["env"]["difficulty"] = list(context.recipe.env.difficulty or context.env.difficulties)
+    resolved["env"]["options"] = context.env.options.model_dump(mode="json")
+
+    from drillyard.models.base import pin_base
+
+    try:
+        base = pin_base(context.recipe.model)
+        if base.kind == "hub":
+            resolved["model"]["revision"] = base.revision
+    except DrillyardError as error:
+        if Path(context.recipe.model.base).is_absolute():
+            raise
+        # The recipe may be meant for a machine with other access to the Hub.
+        say(f"Warning: a run would stop on this machine. {error}")
+    if not as_json:
+        print(yaml.safe_dump(resolved, sort_keys=False), end="")
+    return resolved
+
+
+def check(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Draw scenarios and try the reward with scripted policies. Needs no model."""
+    with outcome(as_json) as result:
+        context = open_recipe(recipe, overrides, needs_model=False)
+
+        from drillyard.cli.tables import show_check
+        from drillyard.steps.check import check, read_report
+        from drillyard.steps.scenarios import scenarios
+
+        report = read_report(context.store, check(context, scenarios(context)))
+        result |= {"passed": report.passed, **report.model_dump(mode="json", exclude={"format"})}
+        show_check(report)
+        report.require_passed()
+
+
+def evaluate(
+    command: typer.Context,
+    recipe: RecipeArgument,
+    policies: Annotated[
+        list[str],
+        typer.Option("--policy", metavar="P...", help="A scripted policy, base, a models:/ URI or a model folder."),
+    ],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score policies on the held-out scenarios; the first is compared with the rest."""
+    with outcome(as_json) as result:
+        names = list(dict.fromkeys([*policies, *command.args]))
+        context = open_recipe(recipe, overrides, needs_model="base" in names)
+
+        from drillyard.cli.tables import show_lines, show_scores
+        from drillyard.runs.policies import find_player
+        from drillyard.steps.evaluate import evaluate_players
+        from drillyard.steps.scenarios import scenarios
+        from drillyard.steps.scoreboard import read_scoreboard
+
+        players = [find_player(context, name) for name in names]
+        manifest = evaluate_players(context, scenarios(context), players)
+        board, files = read_scoreboard(context.store, manifest), context.store.backend.locate(manifest.folder)
+        result |= board.as_json() | {"files": files}
+        show_scores(board, names)
+        show_lines({"CSV and JSON": files})
+
+
+def promote(
+    model_uri: Annotated[str, typer.Argument(metavar="MODEL_URI", help="models:/NAME/VERSION or models:/NAME@ALIAS")],
+    as_json: AsJson = False,
+) -> None:
+    """Make a version the champion, if its held-out scores show that it is better."""
+    with outcome(as_json) as result:
+        from drillyard.cli.tables import show_decision
+        from drillyard.runs.pipeline import promote_version
+        from drillyard.runs.resolve import workspace_from_environment
+
+        decision = promote_version(workspace_from_environment(), model_uri)
+        result |= decision.model_dump(mode="json", exclude={"format"})
+        show_decision(decision)
+        if decision.champion_uri != decision.model_uri:
+            raise RefusalError(f"The gate declined {decision.model_uri}.")

@@ -1,0 +1,109 @@
+"""Results for a person to read."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from drillyard.runs.pipeline import RunResult
+    from drillyard.steps.check import CheckReport
+    from drillyard.steps.promote import Decision
+    from drillyard.steps.scoreboard import Scoreboard
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPE_COLUMNS = 160
+
+
+def output() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPE_COLUMNS
+    return console
+
+
+def show_text(text: str) -> None:
+    """Text from a model must not steer the terminal."""
+    output().print(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), soft_wrap=True)
+
+
+def show_lines(lines: Mapping[str, str]) -> None:
+    width = max(map(len, lines), default=0)
+    for label, value in lines.items():
+        show_text(f"{label:<{width}}  {value}")
+
+
+def show_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    output().print(table)
+
+
+def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
+    rows = []
+    for name in names:
+        free = board.unconstrained_invalid_rate.get(name)
+        invalid = f"{board.heldout[name].invalid_rate:.0%}" + ("" if free is None else f" ({free:.0%})")
+        rows.append([name, str(board.heldout[name]), str(board.differences.get(name, "")), invalid])
+    title = f"{board.heldout[board.subject].n} held-out scenarios, 95% intervals"
+    show_table(title, ["policy", "return", f"lead of {board.subject}", "invalid (no grammar)"], rows)
+    if board.episodes:
+        metrics = list(board.episodes[board.subject].metrics)
+        rows = [
+            [name, _figure(score.mean), *(_figure(getattr(score.metrics.get(key), "mean", None)) for key in metrics)]
+            for name in names
+            for score in [board.episodes[name]]
+        ]
+        columns = ["policy", "return", *(key.replace("_", " ") for key in metrics)]
+        show_table(f"{board.episodes[board.subject].n} whole episodes, means", columns, rows)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
+
+
+def show_check(report: "CheckReport") -> None:
+    rows = [[name, str(score)] for name, score in report.scores.items()]
+    show_table("Scripted policies on training scenarios, 95% intervals", ["policy", "return"], rows)
+    for finding in report.findings:
+        if finding.severity == "warning":
+            show_text(f"Warning: {finding.message}")
+    if report.passed:
+        show_text("The reward check passed.")
+
+
+def show_decision(decision: "Decision") -> None:
+    if decision.promoted:
+        show_text(f"Promoted: {decision.model_uri} is the champion.")
+    elif decision.champion_uri != decision.model_uri:
+        show_text(f"Not promoted: {decision.champion_uri or 'nobody'} is the champion.")
+    for reason in decision.reasons:
+        show_text(f"  {reason}")
+
+
+def show_run(result: "RunResult") -> None:
+    from drillyard.runs.order import Step
+    from drillyard.steps.publish import MODEL, merged_model
+    from drillyard.steps.scoreboard import is_headline
+
+    store = result.run.context.store
+    if board := result.scoreboard:
+        show_scores(board, list(filter(is_headline, board.heldout)))
+    if decision := result.decision:
+        show_decision(decision)
+    lines = {}
+    if result.model_uri:
+        merge = merged_model(store, result.steps[Step.PUBLISH].manifest)
+        lines = {"Model": result.model_uri, "Model folder": store.backend.locate(f"{merge.folder}/{MODEL}")}
+    last = [record for step, record in result.steps.items() if step is not Step.PROMOTE][-1]
+    lines["Results"] = store.backend.locate(last.manifest.folder)
+    lines["MLflow run"] = result.run.id
+    lines["Open MLflow"] = result.run.context.workspace.registry.connection.how_to_open
+    show_text("")
+    show_lines(lines)

@@ -1,0 +1,110 @@
+"""A forward pass over trie nodes, in which each token attends to its ancestors alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from drillyard.engine.trie import Trie
+
+IMPLEMENTATION = "drillyard_tree"
+# Queries attend in blocks, each to the ancestors of its own nodes, so cost follows the tree and not its square.
+BLOCK_QUERIES = {"cpu": 128, "cuda": 1024}
+
+
+class KeyValueCache:
+    """Keys and values by layer, at the index of their trie node."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[int, int], Tensor] = {}
+
+    def extend(self, slot: tuple[int, int], start: int, states_1hnd: Tensor) -> Tensor:
+        end = start + states_1hnd.shape[2]
+        buffer = self._buffers.get(slot)
+        if buffer is None or buffer.shape[2] < end:
+            grown = states_1hnd.new_empty(1, states_1hnd.shape[1], end + end // 2, states_1hnd.shape[3])
+            if buffer is not None:
+                grown[:, :, :start] = buffer[:, :, :start]
+            buffer = self._buffers[slot] = grown
+        buffer[:, :, start:end] = states_1hnd
+        return buffer
+
+    def keep(self, nodes: Sequence[int]) -> None:
+        index = torch.tensor(nodes, dtype=torch.long)
+        for buffer in self._buffers.values():
+            buffer[:, :, : len(nodes)] = buffer.index_select(2, index.to(buffer.device))
+
+
+@dataclass(frozen=True)
+class _Block:
+    keys_k: Tensor
+    mask_qk: Tensor
+
+
+@dataclass(frozen=True)
+class _Layout:
+    start: int
+    blocks: list[_Block]
+    cache: KeyValueCache | None
+
+
+def enable_tree_attention(model: Any) -> None:
+    """For good, since activation checkpointing runs layers again later. Calls without a tree behave as before."""
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+    model.set_attn_implementation(IMPLEMENTATION)
+
+
+def forward_nodes(
+    model: Any, trie: Trie, nodes: range, wanted: Sequence[int], cache: KeyValueCache | None = None
+) -> Tensor:
+    """Run `nodes`, with all earlier ones in the cache, and return the logits [wanted, vocabulary]."""
+    device = model.device
+    size = BLOCK_QUERIES[device.type]
+    blocks = []
+    for offset in range(0, len(nodes), size):
+        keys, mask = trie.visibility(nodes[offset : offset + size])
+        blocks.append(_Block(torch.tensor(keys, device=device), torch.from_numpy(mask).to(device)))
+    return model(
+        input_ids=torch.tensor([trie.tokens[nodes.start : nodes.stop]], device=device),
+        position_ids=torch.tensor([trie.positions[nodes.start : nodes.stop]], device=device),
+        # Any 4-D mask stops transformers from building a square one.
+        attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
+        logits_to_keep=torch.tensor([node - nodes.start for node in wanted], dtype=torch.long, device=device),
+        use_cache=False,
+        tree_layout=_Layout(nodes.start, blocks, cache),
+    ).logits[0]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    tree_layout: _Layout | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if tree_layout is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if tree_layout.cache is not None:
+        key = tree_layout.cache.extend((module.layer_idx, 0), tree_layout.start, key)
+        value = tree_layout.cache.extend((module.layer_idx, 1), tree_layout.start, value)
+    queries = query.split([len(block.mask_qk) for block in tree_layout.blocks], dim=2)
+    outputs = [
+        sdpa_attention_forward(
+            module,
+            block_query,
+            key.index_select(2, block.keys_k),
+            value.index_select(2, block.keys_k),
+            block.mask_qk[None, None],
+            scaling=kwargs.get("scaling"),
+        )[0]
+        for block_query, block in zip(queries, tree_layout.blocks, strict=True)
+    ]
+    return torch.cat(outputs, dim=1), None

@@ -1,0 +1,72 @@
+"""Answers being written. Every sampler chooses its tokens here, so all draw from the same distribution."""
+
+from collections.abc import Collection, Sequence
+from random import Random
+
+import torch
+from torch import Tensor
+
+from drillyard.engine.grammar import Cursor, only_token, restrict
+from drillyard.engine.rows import Allowed, Prompt, Row
+from drillyard.errors import InputError
+
+
+class Draft:
+    """Tokens that the grammar forces are written at once; the draft only ever waits at a real choice."""
+
+    def __init__(self, prompt: Prompt, cursor: Cursor | None, stop_ids: Collection[int]) -> None:
+        self.prompt = prompt
+        self.tokens: list[int] = []
+        self.allowed: Allowed | None = None
+        self.rng = Random(prompt.seed)
+        self._cursor = cursor
+        self._stop_ids = stop_ids
+        self._history: list[Allowed] = []
+        self._write_forced()
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in self._stop_ids
+
+    @property
+    def done(self) -> bool:
+        return self.finished or len(self.tokens) >= self.prompt.max_new_tokens
+
+    def write(self, token: int) -> None:
+        self._append(token)
+        self._write_forced()
+
+    def row(self) -> Row:
+        allowed = tuple(self._history) if self._cursor else None
+        return Row(self.prompt.context, tuple(self.tokens), allowed, self.finished)
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._cursor and self.allowed:
+            self._history.append(self.allowed)
+            if not self.finished:
+                self._cursor.consume(token)
+
+    def _write_forced(self) -> None:
+        while self._cursor and not self.done:
+            self.allowed = self._cursor.allowed()
+            if self.allowed.count > 1:
+                return
+            self._append(only_token(self.allowed))
+
+
+def choose(drafts: Sequence[Draft], logits_nv: Tensor, temperature: float) -> None:
+    """Write one token to each draft. Each draws from its own generator, so batching cannot change the result."""
+    logits_nv = restrict(logits_nv, [draft.allowed for draft in drafts])
+    if not logits_nv.amax(dim=1).isfinite().all():
+        raise InputError(
+            "The model's logits are not finite. Lower train.learning_rate, or use compute.precision: float32."
+        )
+    if temperature == 0:
+        tokens_n = logits_nv.argmax(dim=1)
+    else:
+        cumulative_nv = (logits_nv / temperature).softmax(dim=1).cumsum(dim=1, dtype=torch.float64)
+        draws_n1 = cumulative_nv.new_tensor([[draft.rng.random()] for draft in drafts]) * cumulative_nv[:, -1:]
+        tokens_n = torch.searchsorted(cumulative_nv, draws_n1, right=True)[:, 0]
+    for draft, token in zip(drafts, tokens_n.tolist(), strict=True):
+        draft.write(token)

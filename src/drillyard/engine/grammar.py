@@ -1,0 +1,80 @@
+"""Which tokens keep an answer within its JSON schema."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+from torch import Tensor
+
+from drillyard.engine.rows import Allowed
+from drillyard.errors import InputError
+
+# One spelling, that of json.dumps: most tokens are then forced, and an answer cannot trail off in whitespace.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Cursor:
+    """One answer's place in its grammar."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+
+    def allowed(self) -> Allowed:
+        return _interned(self._matcher.compute_bitmask())
+
+    def consume(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise InputError(f"The action schema is too complex to sample under: {self._matcher.get_error()}")
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int], vocabulary_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._stop_ids = list(stop_ids)
+        self._vocabulary_size = vocabulary_size
+        self._compiled = lru_cache(256)(self._compile)
+
+    def cursor(self, schema: Mapping[str, Any]) -> Cursor:
+        return Cursor(self._compiled(json.dumps(schema)).deep_copy())
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        # The first stop token alone ends a constrained answer, so that ending is no choice to learn.
+        size = max(self._vocabulary_size, len(self._tokenizer))
+        return from_tokenizer(self._tokenizer, n_vocab=size, eos_token=self._stop_ids[0])
+
+    def _compile(self, schema: str) -> Any:
+        grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        if matcher.is_error():
+            raise InputError(
+                f"An action schema cannot be sampled under: {matcher.get_error()}. "
+                "Simplify it, or set decoding.grammar: false."
+            )
+        return matcher
+
+
+@lru_cache(1024)
+def _interned(bits: bytes) -> Allowed:
+    return Allowed(bits, int.from_bytes(bits, "little").bit_count())
+
+
+def only_token(allowed: Allowed) -> int:
+    return int.from_bytes(allowed.bits, "little").bit_length() - 1
+
+
+def restrict(logits_nv: Tensor, allowed: Sequence[Allowed | None]) -> Tensor:
+    """Float32 logits with every forbidden token at minus infinity."""
+    logits_nv = logits_nv.float()
+    if not any(allowed):
+        return logits_nv
+    forbidden = np.zeros(logits_nv.shape, dtype=np.bool_)
+    for row, tokens in zip(forbidden, allowed, strict=True):
+        if tokens:
+            row[:] = np.unpackbits(np.frombuffer(tokens.bits, np.uint8), count=len(row), bitorder="little") == 0
+    return logits_nv.masked_fill(torch.from_numpy(forbidden).to(logits_nv.device), -torch.inf)

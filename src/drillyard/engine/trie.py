@@ -1,0 +1,109 @@
+"""Token sequences stored so that a shared prefix exists once."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = -1
+
+
+class Trie:
+    """Nodes are numbered as they are added, so a parent always precedes its children."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.positions: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:
+        """The node of each token, below `parent`."""
+        path = []
+        for token in tokens:
+            node = self._children.setdefault((parent, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
+            path.append(node)
+            parent = node
+        return path
+
+    def find(self, tokens: Iterable[int]) -> int:
+        """The deepest node that already exists on the way to these tokens."""
+        node = ROOT
+        for token in tokens:
+            if (node, token) not in self._children:
+                break
+            node = self._children[node, token]
+        return node
+
+    def lineage(self, nodes: Iterable[int]) -> list[int]:
+        """These nodes and all their ancestors, in order."""
+        found = {ROOT}
+        for node in nodes:
+            while node not in found:
+                found.add(node)
+                node = self.parents[node]
+        return sorted(found)[1:]
+
+    def subset(self, lineage: Sequence[int]) -> "Trie":
+        """A trie of a lineage's nodes, renumbered in the same order."""
+        kept, renumbered = Trie(), {ROOT: ROOT}
+        for node in lineage:
+            [renumbered[node]] = kept.add([self.tokens[node]], renumbered[self.parents[node]])
+        return kept
+
+    def visibility(self, queries: Sequence[int]) -> tuple[list[int], NDArray[np.bool_]]:
+        """The nodes that any query attends to, and a mask [query, node] of which one sees which."""
+        keys = self.lineage(queries)
+        sizes = dict.fromkeys([ROOT, *keys], 1)
+        for node in reversed(keys):
+            sizes[self.parents[node]] += sizes[node]
+        # In depth-first order a subtree is an interval, so ancestry takes two comparisons.
+        entries, next_free = {}, {ROOT: 0}
+        for node in keys:
+            entries[node] = next_free[self.parents[node]]
+            next_free[self.parents[node]] += sizes[node]
+            next_free[node] = entries[node] + 1
+        first = np.array([entries[node] for node in keys])
+        last = first + np.array([sizes[node] for node in keys])
+        at = np.array([entries[node] for node in queries])[:, None]
+        return keys, (first <= at) & (at < last)
+
+
+def pack_shared(sequences: Sequence[Sequence[int]], token_budget: int) -> list[list[int]]:
+    """Indices of sequences, grouped so that each group's trie fits the budget. A longer sequence goes alone."""
+    groups: list[list[int]] = []
+    previous: Sequence[int] = ()
+    size = 0
+    for index in sorted(range(len(sequences)), key=lambda index: sequences[index]):
+        sequence = sequences[index]
+        # In sorted order no earlier sequence shares more with this one than its predecessor.
+        added = len(sequence) - _common_length(previous, sequence)
+        if not groups or (added and size + added > token_budget):
+            groups.append([])
+            size, added = 0, len(sequence)
+        groups[-1].append(index)
+        size += added
+        previous = sequence
+    return groups
+
+
+def pack_padded(sequences: Sequence[Sequence[int]], token_budget: int) -> list[list[int]]:
+    """Indices of sequences, grouped so that each padded batch fits the budget."""
+    groups: list[list[int]] = []
+    for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
+        if not groups or (len(groups[-1]) + 1) * len(sequences[index]) > token_budget:
+            groups.append([])
+        groups[-1].append(index)
+    return groups
+
+
+def _common_length(left: Sequence[int], right: Sequence[int]) -> int:
+    pairs = enumerate(zip(left, right, strict=False))
+    return next((position for position, (a, b) in pairs if a != b), min(len(left), len(right)))

@@ -1,0 +1,16 @@
+"""The environment protocol. These names are public."""
+
+from drillyard.envs.protocol import (
+    Environment,
+    Episode,
+    Message,
+    Outcome,
+    Scenario,
+    Script,
+    Scripts,
+    Span,
+    Turn,
+    Verdict,
+)
+
+__all__ = ["Environment", "Episode", "Message", "Outcome", "Scenario", "Script", "Scripts", "Span", "Turn", "Verdict"]

@@ -1,0 +1,1 @@
+"""Crisis logistics: route freight through a network under disruption."""

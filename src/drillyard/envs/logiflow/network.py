@@ -1,0 +1,82 @@
+"""The map, the difficulty levels and the kinds of event. Volumes are in units of freight, times in steps."""
+
+from dataclasses import dataclass
+
+SUPPLIERS = (0, 1, 2, 3)
+WAREHOUSES = (4, 5, 6)
+DISTRIBUTORS = (7, 8, 9)
+RETAILERS = (10, 11)
+NODES = SUPPLIERS + WAREHOUSES + DISTRIBUTORS + RETAILERS
+#: Where the truck can be sent from.
+SOURCES = SUPPLIERS + WAREHOUSES
+
+EXITS: tuple[tuple[int, ...], ...] = (
+    (4, 5), (4, 6), (5, 6), (4, 5, 6),
+    (7, 8), (8, 9), (7, 9),
+    (10,), (10, 11), (11,),
+    (), (),
+)  # fmt: skip
+CAPACITY = (95, 92, 90, 88, 130, 125, 120, 105, 110, 105, 90, 90)
+#: Units a node passes on in a step without the truck; retailers sell them.
+DRAIN = (6, 5.5, 5, 5, 13, 12.5, 12, 18, 18, 17, 20, 20)
+#: A half and a full truck. It takes less when less is waiting.
+TRUCK_VOLUMES = (10, 20)
+#: A node disrupted this badly cannot load the truck.
+SHUTDOWN_SEVERITY = 0.6
+
+
+@dataclass(frozen=True)
+class Event:
+    label: str
+    extra_volume: int
+    multiplier: float
+    deadline: int
+    priority: int
+    priority_window: int
+    may_disrupt: tuple[int, ...]
+
+
+NORMAL = Event("normal", 0, 1.0, 20, 0, 0, WAREHOUSES + DISTRIBUTORS)
+FLASH_SALE = Event("flash_sale", 11, 1.22, 18, 1, 17, RETAILERS)
+WEATHER = Event("weather_disruption", 5, 1.10, 22, 1, 20, DISTRIBUTORS)
+SUPPLIER_FAILURE = Event("supplier_failure", 8, 1.16, 23, 2, 18, SUPPLIERS)
+
+
+@dataclass(frozen=True)
+class Targets:
+    bottlenecks: int
+    gap: float
+    sla: float
+    delivered: int
+
+
+@dataclass(frozen=True)
+class Level:
+    steps: int
+    base_volume: float
+    drain_scale: float
+    disruption_rate: float
+    cascade_rate: float
+    initial_load: tuple[int, int]
+    node_risk: tuple[float, float]
+    events: tuple[tuple[Event, int], ...]
+    targets: Targets
+
+
+LEVELS = {
+    "easy": Level(
+        50, 9, 1.0, 0.25, 0.10, (5, 30), (0.10, 0.18),
+        ((FLASH_SALE, 4), (WEATHER, 3)),
+        Targets(2, 0.42, 0.9, 750),
+    ),
+    "medium": Level(
+        70, 10.5, 0.95, 0.28, 0.16, (10, 35), (0.12, 0.32),
+        ((FLASH_SALE, 8), (WEATHER, 5), (SUPPLIER_FAILURE, 2)),
+        Targets(4, 0.48, 0.85, 1200),
+    ),
+    "hard": Level(
+        90, 12, 0.85, 0.30, 0.22, (15, 40), (0.16, 0.38),
+        ((FLASH_SALE, 11), (WEATHER, 7), (SUPPLIER_FAILURE, 5)),
+        Targets(7, 0.56, 0.8, 1750),
+    ),
+}  # fmt: skip

@@ -1,0 +1,98 @@
+"""Scripted dispatchers. They decide from the view that the prompt shows, or from the schema alone."""
+
+import json
+from functools import partial
+from random import Random
+
+from drillyard.envs.logiflow.network import CAPACITY, DRAIN, EXITS, TRUCK_VOLUMES
+from drillyard.envs.logiflow.view import NodeView, View
+from drillyard.envs.logiflow.world import Move
+from drillyard.envs.protocol import Scripts, Turn
+
+#: Typical steps lost on the way into a disrupted node and out of it again.
+DISRUPTION_STEPS = 8.0
+#: What lies two hops away may have changed by the time the freight is there.
+ONWARD_WEIGHT = 0.2
+
+HALF, FULL = TRUCK_VOLUMES
+
+
+def expert_move(view: View) -> Move:
+    """The exit with the shortest expected delay; a half load when even that one is disrupted."""
+    best = min(view.exits, key=lambda near: _route_delay(view, near))
+    return Move(view.source, best.node, HALF if best.disrupted else FULL)
+
+
+def _route_delay(view: View, near: NodeView) -> float:
+    onward = [_delay(far) for far in view.beyond if far.node in EXITS[near.node]]
+    return _delay(near) + (ONWARD_WEIGHT * sum(onward) / len(onward) if onward else 0)
+
+
+def _delay(view: NodeView) -> float:
+    queue_steps = view.load_percent / 100 * CAPACITY[view.node] / DRAIN[view.node]
+    return queue_steps + DISRUPTION_STEPS * view.disrupted
+
+
+def _answer(turn: Turn, dest: int, volume: int, reason: str) -> str:
+    assert turn.schema is not None
+    fields = turn.schema["properties"]
+    move = {"source_node": fields["source_node"]["const"], "dest_node": dest, "shipment_volume": volume}
+    return json.dumps({"reasoning": reason, **move} if "reasoning" in fields else move)
+
+
+def _exits(turn: Turn) -> list[int]:
+    assert turn.schema is not None
+    return turn.schema["properties"]["dest_node"]["enum"]
+
+
+def _expert(turn: Turn, rng: Random) -> str:
+    move = expert_move(turn.view)
+    return _answer(turn, move.dest, move.volume, f"Node {move.dest} has the shortest expected delay.")
+
+
+def _worst(turn: Turn, rng: Random) -> str:
+    slowest = max(turn.view.exits, key=lambda near: _route_delay(turn.view, near))
+    return _answer(turn, slowest.node, FULL, f"Node {slowest.node} has the longest expected delay.")
+
+
+def _legal(turn: Turn, rng: Random) -> str:
+    dest = rng.choice(_exits(turn))
+    return _answer(turn, dest, rng.choice(TRUCK_VOLUMES), f"Node {dest} is an exit.")
+
+
+def _by_position(position: int, volume: int, turn: Turn, rng: Random) -> str:
+    return _answer(turn, _exits(turn)[position], volume, "Always the same exit.")
+
+
+def _in_turn(volume: int, turn: Turn, rng: Random) -> str:
+    exits = _exits(turn)
+    return _answer(turn, exits[turn.index % len(exits)], volume, "Each exit in turn.")
+
+
+def _at_random(volume: int, turn: Turn, rng: Random) -> str:
+    return _answer(turn, rng.choice(_exits(turn)), volume, "Any exit.")
+
+
+def _constant(turn: Turn, rng: Random) -> str:
+    return json.dumps({"source_node": 3, "dest_node": 4, "shipment_volume": FULL})
+
+
+SCRIPTS = Scripts(
+    expert=_expert,
+    legal=_legal,
+    bad=_worst,
+    blind={
+        "constant": _constant,
+        **{
+            f"{name}_{size}": script
+            for size, volume in (("half", HALF), ("full", FULL))
+            for name, script in (
+                ("first", partial(_by_position, 0, volume)),
+                ("last", partial(_by_position, -1, volume)),
+                ("rotate", partial(_in_turn, volume)),
+                ("any", partial(_at_random, volume)),
+            )
+        },
+    },
+    baselines={"round_robin": partial(_in_turn, FULL)},
+)

@@ -1,0 +1,52 @@
+"""Everything random in an episode, drawn in advance so that forks of it meet the same future."""
+
+from dataclasses import dataclass
+from random import Random
+
+from drillyard.envs.logiflow.network import NODES, NORMAL, RETAILERS, SUPPLIERS, Event, Level
+
+
+@dataclass(frozen=True, slots=True)
+class Day:
+    """One step's arrival and its dice. The draws are uniform on 0 to 1."""
+
+    event: Event
+    supplier: int
+    volume: float
+    retailer: int
+    threatened: int
+    disruption_draw: float
+    severity_draw: float
+    duration: int
+    cascade_draws: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    loads: tuple[int, ...]
+    risks: tuple[float, ...]
+    days: tuple[Day, ...]
+
+
+def draw_schedule(seed: int, level: Level) -> Schedule:
+    rng = Random(seed)
+    risks = tuple(rng.uniform(*level.node_risk) for _ in NODES)
+    events = [event for event, count in level.events for _ in range(count)]
+    events += [NORMAL] * (level.steps - len(events))
+    rng.shuffle(events)
+    rotation = rng.sample(SUPPLIERS, len(SUPPLIERS))
+    days = tuple(
+        Day(
+            event=event,
+            supplier=rotation[step % len(rotation)],
+            volume=(level.base_volume + 1.5 * (step % 5) + event.extra_volume) * event.multiplier,
+            retailer=rng.choice(RETAILERS),
+            threatened=rng.choices(event.may_disrupt, [risks[node] for node in event.may_disrupt])[0],
+            disruption_draw=rng.random(),
+            severity_draw=rng.random(),
+            duration=rng.randint(8, 14),
+            cascade_draws=tuple(rng.random() for _ in NODES),
+        )
+        for step, event in enumerate(events)
+    )
+    return Schedule(tuple(rng.randint(*level.initial_load) for _ in NODES), risks, days)

@@ -1,0 +1,38 @@
+"""What the dispatcher can see: the truck's node and those within sight downstream. The rest is hidden."""
+
+from typing import NamedTuple
+
+from drillyard.envs.logiflow.network import CAPACITY, EXITS
+from drillyard.envs.logiflow.world import World
+
+
+class NodeView(NamedTuple):
+    node: int
+    disrupted: bool
+    load_percent: int
+
+
+class View(NamedTuple):
+    source: int
+    waiting: int
+    due_in: int
+    priority_for: int | None
+    exits: tuple[NodeView, ...]
+    beyond: tuple[NodeView, ...]
+
+
+def observe(world: World, sight: int) -> View:
+    def look(node: int) -> NodeView:
+        return NodeView(node, node in world.disruptions, round(100 * world.loads[node] / CAPACITY[node]))
+
+    source = world.pending_source()
+    first = world.queues[source][0][1] if world.queues[source] else None
+    beyond = sorted({far for near in EXITS[source] for far in EXITS[near]}) if sight > 1 else []
+    return View(
+        source=source,
+        waiting=world.loads[source],
+        due_in=first.deadline - world.now if first else 0,
+        priority_for=first.retailer if first else None,
+        exits=tuple(map(look, EXITS[source])),
+        beyond=tuple(map(look, beyond)),
+    )

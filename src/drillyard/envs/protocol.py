@@ -1,0 +1,136 @@
+"""What an environment offers to the pipeline."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+Message = Mapping[str, Any]
+Schema = Mapping[str, Any]
+
+AGENT = "agent"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A starting point. `episode` names the world it is cut from, and alone decides its split."""
+
+    id: str
+    episode: str
+    difficulty: str
+    payload: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Which part of an episode a scenario covers; a horizon of None runs to the end."""
+
+    mid_episode: bool = False
+    horizon: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """A request for one action. `view` holds the facts of `messages` as data, for scripted policies."""
+
+    messages: Sequence[Message]
+    schema: Schema | None = None
+    role: str = AGENT
+    index: int = 0
+    view: Any = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    valid: bool
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Named reward parts for each role, summed over the episode. A part of None does not apply."""
+
+    rewards: Mapping[str, Mapping[str, float | None]]
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+Script = Callable[[Turn, Random], str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scripts:
+    """Scripted play. Blind policies are handed turns without messages or view."""
+
+    expert: Script | None = None
+    legal: Script | None = None
+    bad: Script | None = None
+    blind: Mapping[str, Script] = field(default_factory=dict)
+    baselines: Mapping[str, Script] = field(default_factory=dict)
+
+
+class Episode(ABC):
+    """One play of one scenario."""
+
+    @abstractmethod
+    def turn(self) -> Turn | None:
+        """The turn that waits for an action, or None when the episode is over."""
+
+    @abstractmethod
+    def act(self, text: str) -> Verdict:
+        """Take any text. An invalid action is penalised and the world moves on; nothing is played in its place."""
+
+    @abstractmethod
+    def outcome(self) -> Outcome: ...
+
+    def render(self) -> str:
+        """A picture of the state for a terminal."""
+        return ""
+
+    def close(self) -> None:  # noqa: B027 (most episodes hold nothing)
+        """Release whatever the episode holds."""
+
+
+class Environment(ABC):
+    """Makes scenarios and starts episodes from them."""
+
+    class Options(BaseModel):
+        """The recipe's `env.options`."""
+
+        model_config = ConfigDict(extra="forbid", frozen=True)
+
+    difficulties: ClassVar[tuple[str, ...]] = ("default",)
+    #: The same scenario and actions always give the same outcome, so scores may be reused.
+    replayable: bool = True
+    #: Episodes wait on the network, so the loop advances them in threads.
+    blocking: bool = False
+    #: How many episodes may be open at once.
+    capacity: int = 256
+
+    def __init__(self, options: Any = None) -> None:
+        self.options = self.Options() if options is None else options
+
+    def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
+        """Identities of episodes in random order; by default, endless seeds."""
+        while True:
+            yield str(rng.getrandbits(48))
+
+    @abstractmethod
+    def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
+        """The JSON payload of a scenario within that episode."""
+
+    @abstractmethod
+    def start(self, scenario: Scenario) -> Episode: ...
+
+    def score(self, episodes: Sequence[Episode]) -> Sequence[Outcome]:
+        """Override to score finished episodes in one batch."""
+        return [episode.outcome() for episode in episodes]
+
+    def scripts(self) -> Scripts:
+        return Scripts()
+
+    def action_schema(self) -> Schema | None:
+        """A schema that covers every turn's, for served requests that bring none."""
+        return None

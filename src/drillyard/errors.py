@@ -1,0 +1,48 @@
+"""The failures that a user can act on, each with its exit code."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class DrillyardError(Exception):
+    exit_code = 1
+
+
+class ServiceError(DrillyardError):
+    """Something outside failed; the same command resumes."""
+
+
+class InputError(DrillyardError):
+    """The user's input is wrong; the message names the place and the fix."""
+
+    exit_code = 2
+
+
+class RefusalError(DrillyardError):
+    """A gate said no."""
+
+    exit_code = 3
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Put the name of the user's file before each line of an input error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError("\n".join(f"{source}: {line}" for line in str(error).splitlines())) from error
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = sorted(known)
+    if close := get_close_matches(word.lower(), names, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Use one of: {', '.join(names)}." if names else "Remove it."
+
+
+def redact(text: str) -> str:
+    """Hide the credentials in any URL."""
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)

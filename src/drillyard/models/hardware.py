@@ -1,0 +1,35 @@
+"""Choosing the device and the precision."""
+
+import gc
+from dataclasses import dataclass
+
+import torch
+
+from drillyard.errors import InputError
+from drillyard.recipe.settings import ComputeSettings
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    dtype: torch.dtype
+
+
+def choose_hardware(compute: ComputeSettings) -> Hardware:
+    if compute.device == "cuda" and not torch.cuda.is_available():
+        cause = "this build of PyTorch has no CUDA support" if torch.version.cuda is None else "no GPU is visible"
+        raise InputError(f"compute.device is cuda, but {cause}. Fix that, or set compute.device: cpu.")
+    device = "cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu"
+    if compute.precision != "auto":
+        return Hardware(device, getattr(torch, compute.precision))
+    if device == "cpu":
+        # Most processors only emulate 16-bit arithmetic, several times slower.
+        return Hardware(device, torch.float32)
+    native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Hardware(device, torch.bfloat16 if native_bf16 else torch.float16)
+
+
+def release_memory() -> None:
+    """Models sit in reference cycles, so without this two would be resident at once."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,16 @@
+# Freight routing on two CPU cores, in minutes.
+name: logiflow-quick
+env:
+  id: logiflow
+  options: {sight: 1}
+model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
+scenarios: {train: 512, heldout: 200}
+train:
+  warm_start_steps: 8
+  steps: 60
+  scenarios_per_step: 8
+  group_size: 8
+  max_new_tokens: 32
+  learning_rate: 4.0e-4
+  entropy_bonus: 0.2
+evaluate: {episodes: 3}

@@ -1,0 +1,84 @@
+"""From a file or a built-in name, plus overrides, to a validated recipe."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from drillyard.errors import InputError, blaming, suggest
+from drillyard.recipe.settings import Recipe
+from drillyard.recipe.validation import validate
+from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
+
+
+def builtin_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((Path(__file__).parent / "builtin").glob("*.yaml"))}
+
+
+def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Paths in the file are relative to it; paths in `KEY=VALUE` overrides, to the working directory."""
+    path = _locate(source)
+    try:
+        with path.open("rb") as file:
+            data = parse_yaml(file.read(MAX_BYTES + 1), source)
+    except OSError as error:
+        raise InputError(f"{source} cannot be read: {error.strerror}.") from error
+    if not isinstance(data, dict):
+        raise InputError(f"{source} holds no settings. A recipe needs at least `name: ...` and `env: {{id: ...}}`.")
+    if isinstance(data.get("env"), str):
+        data["env"] = {"id": data["env"]}
+    _anchor_paths(data, path.parent)
+    for override in overrides:
+        _apply(data, override)
+    _anchor_paths(data, Path.cwd())
+    with blaming(source):
+        recipe = validate(Recipe, data)
+        _require_consistent(recipe)
+    return recipe
+
+
+def _locate(source: str) -> Path:
+    if Path(source).is_file():
+        return Path(source)
+    builtin = builtin_recipes()
+    if source not in builtin:
+        raise InputError(f"{source} is neither a recipe file nor a built-in recipe. {suggest(source, builtin)}")
+    return builtin[source]
+
+
+def _apply(data: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {override}: write it as KEY=VALUE, for example --set train.steps=50.")
+    *sections, name = key.strip().split(".")
+    for section in sections:
+        inner = data.get(section) or {}
+        if not isinstance(inner, dict):
+            raise InputError(f"--set {override}: {section} is a single value and has no keys under it.")
+        # A copy, since YAML aliases can make two sections one object.
+        data[section] = dict(inner)
+        data = data[section]
+    data[name] = parse_yaml(text.encode(errors="replace"), f"--set {key}")
+
+
+def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
+    model, env = data.get("model"), data.get("env")
+    if isinstance(model, dict) and isinstance(base := model.get("base"), str) and base:
+        candidate = folder / Path(base).expanduser()
+        if candidate.is_dir() or base.startswith((".", "~")):
+            model["base"] = str(candidate.resolve())
+    if isinstance(env, dict) and isinstance(env.get("id"), str) and ".py:" in env["id"]:
+        file, _, name = env["id"].rpartition(":")
+        env["id"] = f"{(folder / Path(file).expanduser()).resolve()}:{name}"
+    if isinstance(env, dict) and isinstance(files := env.get("files"), str | list):
+        listed = [files] if isinstance(files, str) else files
+        env["files"] = [str((folder / Path(str(file)).expanduser()).resolve()) for file in listed]
+
+
+def _require_consistent(recipe: Recipe) -> None:
+    if recipe.model.load_in_4bit and recipe.train.lora is None:
+        raise InputError("4-bit weights cannot be trained. Set train.lora, or model.load_in_4bit: false.")
+    trl = recipe.train.trl
+    if trl.warmup_steps and trl.lr_scheduler_type == "constant":
+        raise InputError(
+            "train.trl.lr_scheduler_type is constant, which ignores warmup_steps. Use constant_with_warmup."
+        )

@@ -1,0 +1,70 @@
+"""YAML as people save it, within limits."""
+
+import re
+from typing import Any
+
+import yaml
+
+from drillyard.errors import InputError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 20
+MAX_VALUES = 20_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice; keep one", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-5 for text, 010 for eight, 1:30 for ninety and 2026-01-01 for a date; use YAML 1.2's readings.
+_REPLACED = {f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "timestamp")}
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in _REPLACED]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?\d{1,30}$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+
+
+def parse_yaml(data: bytes, source: str) -> Any:
+    """Bytes, so that the reader detects UTF-8 and UTF-16 byte-order marks itself."""
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{source} is larger than the limit of {MAX_BYTES // 1024} KiB. Move data to its own file.")
+    try:
+        _require_small(data, source)
+        return yaml.load(data, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Use spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{source}{line}: {error.problem}.{hint}") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
+    except ValueError as error:
+        raise InputError(f"{source}: a value does not fit its YAML tag ({error}). Remove the tag.") from error
+
+
+def _require_small(data: bytes, source: str) -> None:
+    """Measure the document as its aliases would expand it, without building it."""
+    values = 0
+    sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+            sizes[event.anchor] = MAX_VALUES  # An alias inside its own anchor expands without end.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            sizes[anchor] = values - before
+        values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > MAX_DEPTH or values > MAX_VALUES:
+            raise InputError(f"{source} exceeds the limit of {MAX_DEPTH} levels or {MAX_VALUES} values. Simplify it.")

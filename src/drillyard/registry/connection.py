@@ -1,0 +1,52 @@
+"""The MLflow client, embedded in the home unless a tracking URI is set."""
+
+import logging
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from drillyard.errors import DrillyardError, ServiceError, redact
+
+# MLflow reads these on import. Drillyard needs neither of the two outside services.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+# Its links would go to standard output, which belongs to --json.
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+from mlflow import MlflowClient
+
+
+class Connection:
+    def __init__(self, tracking_uri: str | None, home: Path) -> None:
+        self.home = home
+        self.uri = tracking_uri or f"sqlite:///{home / 'mlflow.db'}"
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        home.mkdir(parents=True, exist_ok=True)
+        # Two first runs in one home would both try to create the tables.
+        with self.errors(), FileLock(home / "mlflow.lock"):
+            self.client = MlflowClient(self.uri, self.uri)
+
+    @property
+    def is_server(self) -> bool:
+        return not self.uri.startswith("sqlite:")
+
+    @property
+    def how_to_open(self) -> str:
+        if self.uri.startswith(("http:", "https:")):
+            return redact(self.uri)
+        return f"mlflow ui --backend-store-uri {shlex.quote(redact(self.uri))}"
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """MLflow lets the exceptions of its database, HTTP and storage libraries through."""
+        try:
+            yield
+        except DrillyardError:
+            raise
+        except Exception as error:
+            raise ServiceError(redact(f"MLflow at {self.uri} failed: {error}")) from error

@@ -1,0 +1,129 @@
+"""One pipeline run as one MLflow run. Every write is safe to repeat."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import isfinite
+from pathlib import Path
+from typing import Any, Self
+
+from drillyard.registry.connection import Connection
+
+# isort: split
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+
+ATTEMPT_TAG = "drillyard.attempt"
+# Logged on every step, in one call with the rest of it, so its history tells which steps MLflow has.
+_STEP_MARKER = "train/step_seconds"
+_METRICS_PER_CALL = 900
+_PARAMS_PER_CALL = 100
+_PARAM_CHARACTERS = 6000
+
+
+class Tracker:
+    def __init__(self, connection: Connection, run_id: str) -> None:
+        self._connection = connection
+        self._client = connection.client
+        self.run_id = run_id
+        self._sender = ThreadPoolExecutor(1)
+        self._sending: Future[None] | None = None
+        self._logged_steps: set[int] | None = None
+
+    @classmethod
+    def begin(cls, connection: Connection, experiment: str, attempt: str, *, reopen_finished: bool = False) -> Self:
+        """Continue the unfinished run of this attempt, or else start one."""
+        client = connection.client
+        with connection.errors():
+            experiment_id = _experiment(connection, experiment)
+            for run in client.search_runs([experiment_id], f"tags.`{ATTEMPT_TAG}` = '{attempt}'", max_results=1):
+                if reopen_finished or run.info.status != "FINISHED":
+                    client.update_run(run.info.run_id, status="RUNNING")
+                    return cls(connection, run.info.run_id)
+            return cls(connection, client.create_run(experiment_id, tags={ATTEMPT_TAG: attempt}).info.run_id)
+
+    def end(self, status: str) -> None:
+        with self._connection.errors():
+            self._client.set_terminated(self.run_id, status)
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        params = [Param(_safe(key), str(value)[:_PARAM_CHARACTERS]) for key, value in _flattened(settings)]
+        with self._connection.errors():
+            for start in range(0, len(params), _PARAMS_PER_CALL):
+                self._client.log_batch(self.run_id, params=params[start : start + _PARAMS_PER_CALL])
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        with self._connection.errors():
+            for key, value in tags.items():
+                self._client.set_tag(self.run_id, key, value[:_PARAM_CHARACTERS])
+
+    def log_results(self, values: Mapping[str, float | None]) -> None:
+        with self._connection.errors():
+            logged = self._client.get_run(self.run_id).data.metrics
+            metrics = [metric for metric in _metrics(values, 0) if logged.get(metric.key) != metric.value]
+            for start in range(0, len(metrics), _METRICS_PER_CALL):
+                self._client.log_batch(self.run_id, metrics[start : start + _METRICS_PER_CALL])
+
+    def log_file(self, path: Path, folder: str) -> None:
+        with self._connection.errors():
+            self._client.log_artifact(self.run_id, str(path), folder)
+
+    def stream_training(self, steps: Sequence[Mapping[str, float]]) -> None:
+        """Never waits and never fails: what an outage drops goes with a later call, or with `log_training`."""
+        if self._sending is None or self._sending.done():
+            self._sending = self._sender.submit(self._send_missing, list(steps))
+
+    def log_training(self, steps: Sequence[Mapping[str, float]]) -> None:
+        with self._connection.errors():
+            self._sender.submit(self._send_missing, steps).result()
+
+    def _send_missing(self, steps: Sequence[Mapping[str, float]]) -> None:
+        logged, self._logged_steps = self._logged_steps, None  # After a failure, only MLflow knows what arrived.
+        if logged is None:
+            logged = {metric.step for metric in self._client.get_metric_history(self.run_id, _STEP_MARKER)}
+        batches: list[list[Any]] = []
+        for step in steps:
+            if (number := int(step["step"])) not in logged:
+                metrics = _metrics({f"train/{key}": value for key, value in step.items() if key != "step"}, number)
+                if not batches or len(batches[-1]) + len(metrics) > _METRICS_PER_CALL:
+                    batches.append([])
+                batches[-1] += metrics
+                logged.add(number)
+        for batch in batches:
+            self._client.log_batch(self.run_id, batch)
+        self._logged_steps = logged
+
+
+def _experiment(connection: Connection, name: str) -> str:
+    client = connection.client
+    if client.get_experiment_by_name(name) is None:
+        location = None if connection.is_server else (connection.home / "artifacts" / name).as_uri()
+        try:
+            return client.create_experiment(name, location)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+    experiment = client.get_experiment_by_name(name)
+    if experiment.lifecycle_stage == "deleted":
+        # MLflow keeps a deleted experiment's name reserved.
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
+
+
+def _metrics(values: Mapping[str, float | None], step: int) -> list[Any]:
+    now = int(time.time() * 1000)
+    return [Metric(_safe(k), float(v), now, step) for k, v in values.items() if v is not None and isfinite(v)]
+
+
+def _safe(key: str) -> str:
+    """MLflow accepts few characters in a key, and reads it as a path."""
+    return "/".join(re.sub(r"[^\w.\- ]", "_", part).strip(".") or "_" for part in key.split("/"))[:250]
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,1 @@
+"""The one episode loop, its records, and scripted policies."""

@@ -1,0 +1,1 @@
+"""Resolving a run and ordering its steps."""

@@ -1,0 +1,101 @@
+"""The whole pipeline in one process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from drillyard.errors import DrillyardError, RefusalError, redact
+from drillyard.progress import say
+from drillyard.runs.order import Step
+from drillyard.runs.run import Run, StepRecord
+from drillyard.steps.context import Context, Workspace
+from drillyard.steps.promote import DECISION, Decision
+from drillyard.steps.scoreboard import Scoreboard, read_scoreboard
+from drillyard.store import digest_of
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: Run
+    steps: dict[Step, StepRecord]
+    refusal: RefusalError | None = None
+
+    @property
+    def model_uri(self) -> str | None:
+        return self.steps[Step.PUBLISH].model_uri if Step.PUBLISH in self.steps else None
+
+    @property
+    def scoreboard(self) -> Scoreboard | None:
+        record = self.steps.get(Step.PUBLISH) or self.steps.get(Step.EVALUATE)
+        return read_scoreboard(self.run.context.store, record.manifest) if record else None
+
+    @property
+    def decision(self) -> Decision | None:
+        record = self.steps.get(Step.PROMOTE)
+        return self.run.context.store.load(Decision, record.manifest, DECISION) if record else None
+
+    def as_json(self) -> dict[str, Any]:
+        board, decision = self.scoreboard, self.decision
+        return {
+            "run_id": self.run.id,
+            "model_uri": self.model_uri,
+            "promoted": decision.promoted if decision else None,
+            "reasons": decision.reasons if decision else None,
+            "report": None,
+            "steps": {
+                step: {"digest": record.manifest.digest, "seconds": record.seconds, "reused": record.reused}
+                for step, record in self.steps.items()
+            },
+            **(board.as_json() if board else {"scores": None}),
+        }
+
+
+def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
+    """The same command continues an interrupted run; after a finished one, it starts a new run that reuses steps."""
+    plan = context.plan
+    user_code = plan.user_code and plan.user_code.digest
+    attempt = digest_of([plan.model_dump(mode="json", include={"recipe", "base"}), user_code, context.code])
+    with _exclusive(context.workspace.home / "locks" / attempt[:24]):
+        run = Run.begin(context, attempt)
+        steps = {}
+        try:
+            for step in until.and_earlier():
+                steps[step] = run.execute(step)
+        except BaseException as error:
+            fail(run, str(error) or type(error).__name__, killed=isinstance(error, KeyboardInterrupt))
+            if not isinstance(error, RefusalError):
+                raise
+            return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), error)
+        run.tracker.end("FINISHED")
+        return RunResult(run, steps)
+
+
+def promote_version(workspace: Workspace, model_uri: str) -> Decision:
+    """Put a registered version before the gate again, with the scenarios and settings of the run that made it."""
+    run = Run.open(workspace, workspace.registry.resolve(model_uri).run_id)
+    return workspace.store.load(Decision, run.execute(Step.PROMOTE).manifest, DECISION)
+
+
+def fail(run: Run, reason: str, *, killed: bool = False) -> None:
+    # MLflow may be the very thing that failed, and the first error is the one to report.
+    with suppress(DrillyardError):
+        run.tracker.set_tags({"drillyard.failure": redact(reason)})
+        run.tracker.end("KILLED" if killed else "FAILED")
+
+
+@contextmanager
+def _exclusive(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Another process is running the same recipe in this home; waiting to reuse its results.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

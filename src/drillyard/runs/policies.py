@@ -1,0 +1,30 @@
+"""From a policy's name on the command line to a player."""
+
+from pathlib import Path
+
+from drillyard.errors import InputError, suggest
+from drillyard.models.base import folder_digest, require_model_folder
+from drillyard.rollout.policy import scripted_policies
+from drillyard.steps.check import check, read_report
+from drillyard.steps.context import Context
+from drillyard.steps.players import ModelPlayer, Player, ScriptPlayer, base_player
+from drillyard.steps.promote import version_player
+from drillyard.steps.scenarios import scenarios
+
+
+def find_player(context: Context, name: str) -> Player:
+    scripted = scripted_policies(context.env.scripts())
+    if name in scripted:
+        return ScriptPlayer(context, name)
+    if name == "base":
+        return base_player(context)
+    if name == "blind" and (best := read_report(context.store, check(context, scenarios(context))).blind):
+        return ScriptPlayer(context, name, best)
+    if name.startswith("models:"):
+        return version_player(context, name, context.workspace.registry.resolve(name))
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        hint = suggest(name, [*scripted, "base", "blind"])
+        raise InputError(f"--policy {name} is no scripted policy, models:/ URI or model folder. {hint}")
+    require_model_folder(folder, "--policy")
+    return ModelPlayer(context, name, folder_digest(folder), lambda: (folder, None))

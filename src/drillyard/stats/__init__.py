@@ -1,0 +1,1 @@
+"""Intervals, and the arithmetic of the promotion gate."""

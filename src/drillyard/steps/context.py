@@ -1,0 +1,105 @@
+"""What a run fixed when it began, and the services that its steps work with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from drillyard.envs import Environment
+from drillyard.envs.catalogue import find_environment
+from drillyard.errors import InputError, suggest
+from drillyard.models.base import PinnedBase, base_folder
+from drillyard.recipe import Recipe
+from drillyard.recipe.validation import validate
+from drillyard.store import Manifest, Store, open_store
+from drillyard.store.manifest import Record
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Registry
+
+
+class Plan(Record):
+    """Everything that could drift, fixed once. Every step and retry reads it."""
+
+    run_id: str
+    recipe: Recipe
+    #: None when no step of the run needs a model.
+    base: PinnedBase | None
+    #: The user's own environment files.
+    user_code: Manifest | None
+
+
+@dataclass(frozen=True)
+class Workspace:
+    home: Path
+    store_location: str | None = None
+    tracking_uri: str | None = field(default=None, repr=False)
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.store_location, self.home)
+
+    @cached_property
+    def registry(self) -> "Registry":
+        from drillyard.registry.connection import Connection
+        from drillyard.registry.versions import Registry
+
+        return Registry(Connection(self.tracking_uri, self.home))
+
+
+@dataclass
+class Context:
+    plan: Plan
+    workspace: Workspace
+    #: Drillyard's source and the libraries that shape results.
+    code: str
+    #: Hears the whole history after each training step.
+    report_training: Callable[[Sequence[dict[str, float]]], None] = lambda _: None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.plan.recipe
+
+    @property
+    def store(self) -> Store:
+        return self.workspace.store
+
+    @cached_property
+    def env(self) -> Environment:
+        env_id = self.recipe.env.id
+        if self.plan.user_code:
+            file, _, name = env_id.rpartition(":")
+            env_id = f"{self.store.open(self.plan.user_code) / Path(file).name}:{name}"
+        return build_environment(self.recipe, env_id)
+
+    @cached_property
+    def base_folder(self) -> Path:
+        assert self.plan.base is not None
+        return base_folder(self.plan.base)
+
+    @property
+    def base_identity(self) -> str:
+        assert self.plan.base is not None
+        return self.plan.base.revision
+
+    @property
+    def env_identity(self) -> dict[str, Any]:
+        """What decides how episodes go. The paths of a user's files do not."""
+        return {
+            "id": self.recipe.env.id.rpartition(":")[2],
+            "options": self.env.options.model_dump(mode="json"),
+            "user_code": self.plan.user_code and self.plan.user_code.digest,
+            "code": self.code,
+            # What cannot be replayed holds for one run only.
+            "run": None if self.env.replayable else self.plan.run_id,
+        }
+
+
+def build_environment(recipe: Recipe, env_id: str | None = None) -> Environment:
+    env_class = find_environment(env_id or recipe.env.id)
+    for difficulty in recipe.env.difficulty or ():
+        if difficulty not in env_class.difficulties:
+            hint = suggest(difficulty, env_class.difficulties)
+            raise InputError(f"env.difficulty names {difficulty}, which this environment lacks. {hint}")
+    return env_class(validate(env_class.Options, recipe.env.options, ("env", "options")))

@@ -1,0 +1,83 @@
+"""Whether the saved 16-bit model plays like the weights that were trained."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from drillyard.engine.rows import Row
+from drillyard.envs import Scenario
+from drillyard.errors import RefusalError
+from drillyard.rollout.loop import play
+from drillyard.stats.intervals import Interval, paired_difference
+from drillyard.steps.context import Context
+from drillyard.steps.players import ModelPlayer
+from drillyard.store.manifest import Record
+
+PROBE_SCENARIOS = 16
+PROBE_TURNS = 32
+#: Nats a token. Below this, two models play alike however little training moved them.
+NEGLIGIBLE_DRIFT = 0.02
+SCORE_CONFIDENCE = 0.999
+
+
+class Fidelity(Record):
+    #: Mean gap in log-probability a token: merged to trained, and base to trained.
+    drift: float
+    shift: float
+    allowed_drift: float
+    #: The rounding error in the weights, as a share of the adapter's update.
+    rounding_share: float | None
+    #: Merged minus trained, on the held-out scenarios.
+    score_change: Interval
+
+    def require_faithful(self) -> None:
+        faults = []
+        if not self.drift <= self.allowed_drift:
+            faults.append(
+                f"its log-probabilities are {self.drift:.3f} a token from the trained model's, "
+                f"where training moved them by {self.shift:.3f} and {self.allowed_drift:.3f} is allowed"
+            )
+        if self.score_change.below(0):
+            faults.append(f"its held-out return changes by {self.score_change}")
+        if faults:
+            raise RefusalError(
+                f"The merged model does not play like the trained one, so it was not registered: {'; '.join(faults)}. "
+                "Try publish.dtype: float16, which keeps smaller updates, or train further."
+            )
+
+
+def measure_fidelity(
+    context: Context,
+    heldout: Sequence[Scenario],
+    *,
+    merged: ModelPlayer,
+    trained: ModelPlayer,
+    base: ModelPlayer,
+    rounding_share: float | None,
+) -> Fidelity:
+    recipe = context.recipe
+    policy = trained.policy(recipe.decoding.grammar, temperature=1.0)
+    probes = play(context.env, policy, heldout[:PROBE_SCENARIOS], seed=recipe.seed)
+    del policy
+    rows = [exchange.answer.row for probe in probes for exchange in probe.exchanges if exchange.answer.row]
+    # Every token counts here, since a server may run the model without the grammar.
+    rows = [replace(row, allowed=None) for row in rows[:: 1 + len(rows) // (PROBE_TURNS + 1)]]
+    reference, before, after = (_logprobs(player, rows) for player in (trained, base, merged))
+    shift = _mean_gap(before, reference)
+    return Fidelity(
+        drift=_mean_gap(after, reference),
+        shift=shift,
+        allowed_drift=max(NEGLIGIBLE_DRIFT, recipe.publish.tolerance * shift),
+        rounding_share=rounding_share,
+        score_change=paired_difference(merged.plays(heldout).returns, trained.plays(heldout).returns, SCORE_CONFIDENCE),
+    )
+
+
+def _logprobs(player: ModelPlayer, rows: Sequence[Row]) -> list[float]:
+    logprobs = player.loaded[0].token_logprobs(rows)
+    player.release()
+    return [value for row in logprobs for value in row]
+
+
+def _mean_gap(left: Sequence[float], right: Sequence[float]) -> float:
+    return fmean(abs(a - b) for a, b in zip(left, right, strict=True))

@@ -1,0 +1,177 @@
+"""Policies under evaluation, and their stored plays of a scenario set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from drillyard.envs import Scenario
+from drillyard.progress import progress
+from drillyard.rollout.loop import play
+from drillyard.rollout.policy import Policy, scripted_policies
+from drillyard.rollout.records import transcript
+from drillyard.rollout.trajectory import Trajectory
+from drillyard.stats.intervals import Returns
+from drillyard.steps.context import Context
+from drillyard.steps.train import START, WEIGHTS
+from drillyard.store import Manifest, digest_of
+from drillyard.store.manifest import Record
+
+if TYPE_CHECKING:
+    from drillyard.engine.base import Engine
+    from drillyard.models.chat import Chat
+
+PLAYS = "plays.json"
+#: Whole transcripts are kept for this many episodes of each play.
+TRANSCRIPTS = 16
+
+
+class EpisodeResult(BaseModel):
+    scenario: str
+    difficulty: str
+    total: float | None
+    turns: int
+    invalid_turns: int
+    parts: dict[str, float]
+    metrics: dict[str, float]
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "EpisodeResult":
+        return cls(
+            scenario=trajectory.scenario.id,
+            difficulty=trajectory.scenario.difficulty,
+            total=trajectory.total,
+            turns=len(trajectory.exchanges),
+            invalid_turns=trajectory.invalid_turns,
+            parts=dict(trajectory.parts),
+            metrics=dict(trajectory.outcome.metrics),
+        )
+
+
+class Plays(Record):
+    episodes: list[EpisodeResult]
+    transcripts: list[dict[str, Any]]
+
+    @property
+    def returns(self) -> Returns:
+        return {episode.scenario: episode.total for episode in self.episodes}
+
+
+class Player(ABC):
+    def __init__(self, context: Context, name: str) -> None:
+        self.context = context
+        self.name = name
+
+    @abstractmethod
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        """Everything that decides its answers."""
+
+    @abstractmethod
+    def policy(self, grammar: bool) -> Policy: ...
+
+    def release(self) -> None:  # noqa: B027 (only models hold memory)
+        """Free what `policy` loaded."""
+
+    def plays(self, scenarios: Sequence[Scenario], *, unconstrained: bool = False) -> Plays:
+        """Stored, so a baseline whose score cannot have changed is not played twice."""
+        context = self.context
+        grammar = context.recipe.decoding.grammar and not unconstrained
+
+        def build(folder: Path) -> None:
+            with progress(f"play {self.name}", len(scenarios)) as advance:
+                played = play(
+                    context.env,
+                    self.policy(grammar),
+                    scenarios,
+                    seed=context.recipe.seed,
+                    batch_size=64,
+                    watch=lambda seats, ended: advance(ended, f"turn {len(seats[0].exchanges)}"),
+                )
+            transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
+            record = Plays(episodes=list(map(EpisodeResult.of, played)), transcripts=transcripts)
+            (folder / PLAYS).write_bytes(record.encode())
+
+        inputs = {
+            "env": context.env_identity,
+            "player": self.identity(grammar),
+            "scenarios": digest_of([vars(scenario) for scenario in scenarios]),
+            "seed": context.recipe.seed,
+        }
+        return context.store.load(Plays, context.store.produce("plays", inputs, build), PLAYS)
+
+
+class ScriptPlayer(Player):
+    def __init__(self, context: Context, name: str, script: str | None = None) -> None:
+        super().__init__(context, name)
+        self._script = script or name
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        return {"script": self._script}
+
+    def policy(self, grammar: bool) -> Policy:
+        return scripted_policies(self.context.env.scripts())[self._script]
+
+
+class ModelPlayer(Player):
+    """Never quantised, even after 4-bit training: that would hand the gate a weakened base to beat."""
+
+    def __init__(self, context: Context, name: str, digest: str, folders: Callable[[], tuple[Path, Path | None]]):
+        """`folders` brings a model folder and, optionally, trained weights for it."""
+        super().__init__(context, name)
+        self._digest = digest
+        self._folders = folders
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        recipe = self.context.recipe
+        return {
+            "weights": self._digest,
+            "grammar": grammar,
+            "max_new_tokens": recipe.train.max_new_tokens,
+            "compute": recipe.compute.model_dump(exclude={"token_budget"}),
+        }
+
+    @cached_property
+    def loaded(self) -> tuple["Engine", "Chat"]:
+        from drillyard.models.chat import Chat
+        from drillyard.models.hardware import choose_hardware
+        from drillyard.models.loading import build_engine, load_model
+
+        compute = self.context.recipe.compute
+        hardware = choose_hardware(compute)
+        folder, weights = self._folders()
+        chat = Chat(folder)
+        return build_engine(load_model(folder, hardware, weights), chat, compute), chat
+
+    def policy(self, grammar: bool, temperature: float = 0.0) -> Policy:
+        from drillyard.models.policy import ModelPolicy
+
+        return ModelPolicy(*self.loaded, self.context.recipe.train.max_new_tokens, grammar, temperature)
+
+    def release(self) -> None:
+        if self.__dict__.pop("loaded", None):
+            from drillyard.models.hardware import release_memory
+
+            release_memory()
+
+
+def base_player(context: Context, name: str = "base") -> ModelPlayer:
+    return ModelPlayer(context, name, context.base_identity, lambda: (context.base_folder, None))
+
+
+def trained_player(context: Context, training: Manifest, name: str = "trained", part: str = WEIGHTS) -> ModelPlayer:
+    digest = f"{context.base_identity}+{training.digest_under(part)}"
+    return ModelPlayer(context, name, digest, lambda: (context.base_folder, context.store.open(training, part)))
+
+
+def start_player(context: Context, training: Manifest) -> ModelPlayer:
+    """The policy at GRPO's step 0."""
+    return trained_player(context, training, "start", START) if training.under(START) else base_player(context, "start")
+
+
+def script_players(context: Context, best_blind: str | None) -> list[Player]:
+    names = scripted_policies(context.env.scripts()).keys() - {"bad"}
+    best = [ScriptPlayer(context, "blind", best_blind)] if best_blind else []
+    return [*best, *(ScriptPlayer(context, name) for name in sorted(names, key=lambda name: (":" in name, name)))]

@@ -1,0 +1,99 @@
+"""Step 5: merge, confirm that the saved model plays like the adapter, and register it."""
+
+from pathlib import Path
+from typing import Any
+
+from drillyard.progress import say
+from drillyard.steps.context import Context
+from drillyard.steps.evaluate import standard_players
+from drillyard.steps.fidelity import Fidelity, measure_fidelity
+from drillyard.steps.players import ModelPlayer, base_player, trained_player
+from drillyard.steps.scenarios import HELDOUT, read_scenarios
+from drillyard.steps.scoreboard import scoreboard_inputs, write_scoreboard
+from drillyard.steps.train import WEIGHTS
+from drillyard.store import Manifest, Store
+from drillyard.store.manifest import Record
+
+MODEL, FIDELITY, MERGE = "model", "fidelity.json", "merge.json"
+_ROUNDING = "rounding.json"
+
+
+class Decoding(Record):
+    """How the version was judged, and so how it is served. Saved beside its weights."""
+
+    grammar: bool
+    max_new_tokens: int
+    #: For requests that bring no schema of their own.
+    action_schema: dict[str, Any] | None
+
+
+class Rounding(Record):
+    share: float | None
+
+
+def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manifest) -> Manifest:
+    store = context.store
+    merge = _merge(context, train)
+    merged = ModelPlayer(context, "merged", merge.digest_under(MODEL), lambda: (store.open(merge, MODEL), None))
+    players = [merged, *standard_players(context, check, train)]
+
+    def build(folder: Path) -> None:
+        write_scoreboard(context, scenarios, players, folder)
+        fidelity = measure_fidelity(
+            context,
+            read_scenarios(store, scenarios, HELDOUT),
+            merged=merged,
+            trained=trained_player(context, train),
+            base=base_player(context),
+            rounding_share=store.load(Rounding, merge, _ROUNDING).share,
+        )
+        (folder / FIDELITY).write_bytes(fidelity.encode())
+        (folder / MERGE).write_bytes(merge.model_copy(update={"created": "", "seconds": 0.0}).encode())
+
+    inputs = scoreboard_inputs(context, scenarios, players) | {"tolerance": context.recipe.publish.tolerance}
+    return store.produce("publish", inputs | {"merge": merge.key}, build)
+
+
+def register(context: Context, publish: Manifest) -> str:
+    """The side effect of publishing, safe to repeat. Returns the version's URI."""
+    fidelity = context.store.load(Fidelity, publish, FIDELITY)
+    if fidelity.rounding_share is not None:
+        say(f"  Rounding to {context.recipe.publish.dtype} added an error of {fidelity.rounding_share:.0%} of the update.")
+    fidelity.require_faithful()
+    merge = merged_model(context.store, publish)
+    version = context.workspace.registry.register(
+        context.recipe.name, merge.digest_under(MODEL), context.plan.run_id, lambda: context.store.open(merge, MODEL)
+    )
+    return version.uri
+
+
+def merged_model(store: Store, publish: Manifest) -> Manifest:
+    return store.load(Manifest, publish, MERGE)
+
+
+def _merge(context: Context, train: Manifest) -> Manifest:
+    recipe = context.recipe
+    schema = context.env.action_schema() if recipe.decoding.grammar else None
+    decoding = Decoding(
+        grammar=recipe.decoding.grammar,
+        max_new_tokens=recipe.train.max_new_tokens,
+        action_schema=None if schema is None else dict(schema),
+    )
+
+    def build(folder: Path) -> None:
+        from drillyard.models.chat import Chat
+        from drillyard.models.merge import merge
+
+        base, weights = context.base_folder, context.store.open(train, WEIGHTS)
+        share = merge(base, weights, folder / MODEL, recipe.publish.dtype, Chat(base).stop_ids)
+        (folder / MODEL / "decoding.json").write_bytes(decoding.encode())
+        (folder / _ROUNDING).write_bytes(Rounding(share=share).encode())
+
+    inputs = {
+        "code": context.code,
+        "base": context.base_identity,
+        "weights": train.digest_under(WEIGHTS),
+        "dtype": recipe.publish.dtype,
+        "decoding": decoding.model_dump_json(),
+    }
+    return context.store.produce("merge", inputs, build)

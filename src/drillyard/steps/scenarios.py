@@ -1,0 +1,65 @@
+"""Step 1: seeded scenario sets, as Parquet."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from drillyard.envs import Scenario, Span
+from drillyard.envs.splits import Split, draw_scenarios
+from drillyard.errors import InputError
+from drillyard.progress import say
+from drillyard.steps.context import Context
+from drillyard.store import Manifest, Store
+from drillyard.store.manifest import FORMAT, require_known_format
+
+TRAIN, CHECK, HELDOUT, EPISODES = "train.parquet", "check.parquet", "heldout.parquet", "episodes.parquet"
+
+_COLUMNS = ("id", "episode", "difficulty", "payload")
+_FORMAT_KEY = b"drillyard.format"
+
+
+def scenarios(context: Context) -> Manifest:
+    recipe, settings = context.recipe, context.recipe.scenarios
+    difficulties = tuple(dict.fromkeys(recipe.env.difficulty or context.env.difficulties))
+    span = Span(settings.start == "middle", settings.horizon)
+
+    def draw(split: Split, count: int, span: Span) -> list[Scenario]:
+        drawn = draw_scenarios(context.env, split, count, difficulties, span, recipe.seed)
+        if count and not drawn:
+            raise InputError(f"None of the environment's episodes falls into the {split} split. Offer more episodes.")
+        if len(drawn) < count:
+            say(f"  The environment has {len(drawn)} {split} episodes, fewer than the {count} asked for.")
+        return drawn
+
+    def build(folder: Path) -> None:
+        training = draw("train", max(settings.train, recipe.check.scenarios), span)
+        write_scenarios(training[: settings.train], folder / TRAIN)
+        write_scenarios(training[: recipe.check.scenarios], folder / CHECK)
+        write_scenarios(draw("heldout", settings.heldout, span), folder / HELDOUT)
+        write_scenarios(draw("heldout", recipe.evaluate.episodes, Span()), folder / EPISODES)
+
+    inputs = {
+        "env": context.env_identity,
+        "seed": recipe.seed,
+        "difficulties": difficulties,
+        "check": recipe.check.scenarios,
+        "episodes": recipe.evaluate.episodes,
+        **settings.model_dump(),
+    }
+    return context.store.produce("scenarios", inputs, build)
+
+
+def write_scenarios(drawn: Sequence[Scenario], path: Path) -> None:
+    schema = pa.schema([(name, pa.string()) for name in _COLUMNS], metadata={_FORMAT_KEY: str(FORMAT)})
+    rows = [vars(scenario) | {"payload": json.dumps(scenario.payload)} for scenario in drawn]
+    pq.write_table(pa.Table.from_pylist(rows, schema), path)
+
+
+def read_scenarios(store: Store, manifest: Manifest, name: str) -> list[Scenario]:
+    path = store.open(manifest, name)
+    table = pq.ParquetFile(path).read()
+    require_known_format(int(table.schema.metadata[_FORMAT_KEY]), path)
+    return [Scenario(**row | {"payload": json.loads(row["payload"])}) for row in table.to_pylist()]

@@ -1,0 +1,32 @@
+"""What the store needs from a place that holds bytes."""
+
+from pathlib import Path
+from typing import Protocol
+
+
+class Backend(Protocol):
+    """Keys are relative POSIX paths. A write is visible whole or not at all."""
+
+    def locate(self, key: str) -> str:
+        """A path or URI to show to the user."""
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, key: str, data: bytes) -> None: ...
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write only if absent; of several racing writers exactly one gets True."""
+
+    def keys(self, folder: str) -> list[str]:
+        """Every key below the folder, sorted."""
+
+    def delete(self, key: str) -> None: ...
+
+    def take(self, key: str, file: Path) -> None:
+        """Store a file, which may be moved in the process."""
+
+    def mirror(self, key: str) -> Path:
+        """Where the local copy of a key, or of a folder of keys, belongs."""
+
+    def download(self, key: str) -> None:
+        """Bring the local copy up to date."""

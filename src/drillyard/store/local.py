@@ -1,0 +1,83 @@
+"""A folder as the store's back end."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PARTIAL = ".partial"
+
+
+class LocalBackend:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def locate(self, key: str) -> str:
+        return str(self._root / key)
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            return (self._root / key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._draft(key) as draft:
+            draft.write_bytes(data)
+            _flushed(draft).replace(self._root / key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._draft(key) as draft:
+            draft.write_bytes(data)
+            try:
+                # Unlike a rename, a link fails when the name is taken.
+                (self._root / key).hardlink_to(_flushed(draft))
+            except FileExistsError:
+                return False
+        return True
+
+    def keys(self, folder: str) -> list[str]:
+        return sorted(
+            (Path(parent) / name).relative_to(self._root).as_posix()
+            for parent, _, names in os.walk(self._root / folder)
+            for name in names
+            if not name.endswith(_PARTIAL)
+        )
+
+    def delete(self, key: str) -> None:
+        (self._root / key).unlink(missing_ok=True)
+        with suppress(OSError):
+            for parent in Path(key).parents[:-2]:
+                (self._root / parent).rmdir()
+
+    def take(self, key: str, file: Path) -> None:
+        with self._draft(key) as draft:
+            if file.is_symlink():
+                shutil.copyfile(file, draft)
+            else:
+                shutil.move(file, draft)
+            _flushed(draft).replace(self._root / key)
+
+    def mirror(self, key: str) -> Path:
+        return self._root / key
+
+    def download(self, key: str) -> None:
+        """The stored file is the local copy."""
+
+    @contextmanager
+    def _draft(self, key: str) -> Iterator[Path]:
+        draft = self._root / f"{key}.{uuid.uuid4().hex}{_PARTIAL}"
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _flushed(path: Path) -> Path:
+    """A power cut must not leave a manifest that outlives its files' contents."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return path

@@ -1,0 +1,1 @@
+"""Warm start, GRPO through TRL, and checkpoints."""

@@ -1,0 +1,36 @@
+"""What happened at each training step. It travels with checkpoints, so a resumed run has its whole history."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Self
+
+METRICS_FILE = "metrics.jsonl"
+ROLLOUTS_FILE = "rollouts.jsonl"
+
+
+@dataclass
+class Journal:
+    steps: list[dict[str, float]] = field(default_factory=list)
+    rollouts: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
+        self.steps.append({"step": step, **metrics})
+        self.rollouts += [{"step": step, **sample} for sample in samples]
+
+    def flat_streak(self) -> int:
+        """For how many steps, up to the last, every group has been flat."""
+        return len(list(takewhile(lambda step: step["flat_share"] == 1, reversed(self.steps))))
+
+    def write(self, folder: Path) -> None:
+        for name, rows in ((METRICS_FILE, self.steps), (ROLLOUTS_FILE, self.rollouts)):
+            (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(read_lines(folder / METRICS_FILE), read_lines(folder / ROLLOUTS_FILE))
+
+
+def read_lines(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]

@@ -1,0 +1,35 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+# A developer's own settings must never point a test at their store or their MLflow.
+for name in list(os.environ):
+    if name.startswith(("DRILLYARD_", "MLFLOW_", "AWS_")):
+        del os.environ[name]
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Tiny models gain nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture, **config)` is the folder of such a model."""
+    from tests.support.tiny import save_tiny_model
+
+    @cache
+    def folder(architecture="llama", **config):
+        return save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **config)
+
+    return folder
+
+
+@pytest.fixture
+def project(tmp_path, tiny):
+    from tests.support.project import Project
+
+    return Project(tmp_path, tiny())

@@ -1,0 +1,79 @@
+import json
+from collections import Counter
+from dataclasses import replace
+
+import jsonschema
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from drillyard.engine.drafts import Draft
+from drillyard.engine.rows import Prompt
+from drillyard.envs.actions import object_schema
+from drillyard.errors import InputError
+from drillyard.models.chat import Chat
+from tests.support.engines import SCHEMA, learner, prompts, reference_scores
+
+
+@pytest.mark.parametrize("schema", [None, SCHEMA], ids=["free", "grammar"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_tree_and_plain_draw_the_same_tokens_at_any_budget(tiny, architecture, schema):
+    plain = learner(tiny(architecture), engine="plain")
+    asked = prompts(plain.chat, schema)
+    expected = plain.engine.sample(asked, 1.0)
+    assert len({row.sampled for row in expected}) > 6
+    for budget in (1, 16, 1024):
+        assert learner(tiny(architecture), budget=budget).engine.sample(asked, 1.0) == expected
+
+
+def test_greedy_sampling_matches_transformers(tiny):
+    made = learner(tiny())
+    for prompt in prompts(made.chat, samples=1):
+        ids = torch.tensor([prompt.context])
+        expected = made.engine.model.generate(input_ids=ids, max_new_tokens=prompt.max_new_tokens, do_sample=False)
+        assert made.engine.sample([prompt], 0)[0].sampled == tuple(expected[0, ids.shape[1] :].tolist())
+
+
+def test_answers_are_drawn_as_often_as_their_log_probabilities_say(tiny):
+    made = learner(tiny())
+    [prompt, *_] = prompts(made.chat, object_schema(a={"enum": [1, 2, 3]}, b={"enum": [4, 50]}))
+    rows = made.engine.sample([replace(prompt, seed=seed) for seed in range(1500)], 0.7)
+    counts = Counter(rows)
+    chances = [reference_scores(made.engine.model, row, 0.7)[0].sum().exp().item() for row in counts]
+    assert sum(chances) == pytest.approx(1, abs=1e-4)
+    assert chisquare(list(counts.values()), [len(rows) * c / sum(chances) for c in chances]).pvalue > 0.01
+
+
+def test_finished_answers_satisfy_their_schema(tiny):
+    made = learner(tiny())
+    for row in made.engine.sample(prompts(made.chat, SCHEMA, samples=20), 1.0):
+        assert row.finished
+        assert len(row.allowed) == len(row.sampled)
+        jsonschema.validate(json.loads(made.chat.text(row)), SCHEMA)
+
+
+def test_a_later_turn_reuses_the_cache_and_draws_the_same(tiny):
+    plain, tree = learner(tiny(), engine="plain"), learner(tiny())
+    [first] = tree.engine.sample(prompts(tree.chat)[:1], 0)
+    # The second prompt ends inside the first.
+    later = [Prompt((*first.context, *first.sampled, 7, 8), 3), Prompt(first.context[:9], 3)]
+    before = tree.engine.tokens_computed
+    assert tree.engine.sample(later, 0) == plain.engine.sample(later, 0)
+    assert tree.engine.tokens_computed - before < 12 < len(first.context)
+
+
+def test_every_listed_end_token_finishes_an_answer(tiny):
+    stop_ids = Chat(tiny(eos_token_id=None)).stop_ids
+    assert stop_ids == (2,)
+    folder = tiny(hidden_size=16)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 106]}')
+    draft = Draft(Prompt((9,), 5), None, Chat(folder).stop_ids)
+    for token in (5, 6, 106, 0, 0):
+        if not draft.done:
+            draft.write(token)
+    assert (draft.row().sampled, draft.row().finished) == ((5, 6, 106), True)
+
+
+def test_an_unsupported_schema_is_bad_input(tiny):
+    with pytest.raises(InputError, match=r"decoding\.grammar"):
+        learner(tiny()).engine.sample([Prompt((5,), 5, schema={"type": "array", "uniqueItems": True})], 1.0)

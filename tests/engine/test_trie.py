@@ -1,0 +1,35 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from drillyard.engine.trie import Trie, pack_padded, pack_shared
+
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple), min_size=1, max_size=10)
+
+
+def prefixes(group):
+    return {sequence[:end] for sequence in group for end in range(1, len(sequence) + 1)}
+
+
+@given(sequences, st.data())
+def test_a_node_sees_exactly_its_prefixes(group, data):
+    trie = Trie()
+    spelled = {node: sequence[: i + 1] for sequence in group for i, node in enumerate(trie.add(sequence))}
+    assert len(trie) == len(prefixes(group))
+    queries = data.draw(st.lists(st.sampled_from(sorted(spelled)), min_size=1))
+    keys, mask = trie.visibility(queries)
+    for query, row in zip(queries, mask, strict=True):
+        assert {spelled[key] for key, seen in zip(keys, row, strict=True) if seen} == prefixes([spelled[query]])
+        assert trie.positions[query] == len(spelled[query]) - 1
+
+
+@given(sequences, st.integers(1, 20))
+def test_packing_places_each_sequence_once_and_within_the_budget(group, budget):
+    for pack, cost in (
+        (pack_shared, lambda part: len(prefixes(part))),
+        (pack_padded, lambda part: len(part) * max(map(len, part))),
+    ):
+        packed = pack(group, budget)
+        assert sorted(index for indices in packed for index in indices) == list(range(len(group)))
+        for indices in packed:
+            part = [group[index] for index in indices]
+            assert cost(part) <= max(budget, *map(len, part))

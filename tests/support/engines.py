@@ -1,0 +1,55 @@
+"""Models, rows and a reference computation that shares no code with the engine."""
+
+import numpy as np
+import torch
+
+from drillyard.engine.rows import Prompt
+from drillyard.envs.actions import object_schema
+from drillyard.recipe import Recipe
+from drillyard.training.learner import Learner
+
+SCHEMA = object_schema(dest={"enum": [4, 5, 16]}, why={"type": "string", "maxLength": 4})
+
+
+def learner(folder, *, engine="tree", budget=1024, **train):
+    """A model whose adapter is not zero, so that every factor has a gradient."""
+    compute = {"engine": engine, "token_budget": budget, "device": "cpu"}
+    made = Learner(Recipe(name="test", env="logiflow", compute=compute, train=train), folder)
+    generator = torch.Generator().manual_seed(1)
+    for name, parameter in made.engine.model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.05, generator=generator)
+    return made
+
+
+def prompts(chat, schema=None, samples=4):
+    questions = ["Load 5%, open: node 4", "Load 5%, disrupted: node 6, and much more besides", "Source 3"]
+    system = {"role": "system", "content": "You route freight to shops on time."}
+    contexts = [chat.context([system, {"role": "user", "content": question}]) for question in questions]
+    return [
+        Prompt(context, 40 if schema else 5 + sample, 10 * index + sample, schema)
+        for index, context in enumerate(contexts)
+        for sample in range(samples)
+    ]
+
+
+def reference_scores(model, row, temperature=1.0):
+    """Log-probabilities and entropies of one row, alone and unpadded."""
+    logits = model(input_ids=torch.tensor([row.context + row.sampled])).logits[0, len(row.context) - 1 : -1]
+    logprobs, entropies = [], []
+    for position, token in enumerate(row.sampled):
+        ids = list(range(logits.shape[1]))
+        if row.allowed:
+            bits = np.unpackbits(np.frombuffer(row.allowed[position].bits, np.uint8), bitorder="little")
+            ids = np.flatnonzero(bits).tolist()
+        distribution = torch.distributions.Categorical(logits=logits[position, ids] / temperature)
+        logprobs.append(distribution.log_prob(torch.tensor(ids.index(token))))
+        entropies.append(distribution.entropy())
+    return torch.stack(logprobs), torch.stack(entropies)
+
+
+def take_gradients(model):
+    gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    assert gradients
+    return gradients

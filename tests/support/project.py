@@ -1,0 +1,91 @@
+"""A user's folder: a recipe for the signal task, a home, and the command line."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import yaml
+from typer.testing import CliRunner
+
+from drillyard.cli.main import app
+from drillyard.recipe import load_recipe
+from drillyard.runs.resolve import resolve
+from drillyard.steps.context import Workspace
+
+SIGNAL_ENV = Path(__file__).with_name("signal_env.py")
+#: Enough training to pass the gate.
+LEARNS = ("train.steps=40",)
+
+
+@dataclass
+class Reply:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+class Project:
+    def __init__(self, folder, base, **environment):
+        folder.mkdir(exist_ok=True)
+        self.folder = folder
+        self.home = folder / "home"
+        self.recipe = folder / "recipe.yaml"
+        self.environment = {"DRILLYARD_HOME": str(self.home), **environment}
+        (folder / "task.py").write_bytes(SIGNAL_ENV.read_bytes())
+        settings = {
+            "name": "signal",
+            "env": {"id": "task.py:Signal"},
+            "model": {"base": str(base)},
+            "scenarios": {"train": 64, "heldout": 120},
+            "train": {"steps": 4, "learning_rate": 0.01, "entropy_bonus": 0.05, "checkpoint_every": 2},
+            "compute": {"device": "cpu"},
+            "evaluate": {"episodes": 3, "unconstrained": 2},
+        }
+        self.recipe.write_text(yaml.safe_dump(settings))
+
+    @property
+    def workspace(self):
+        return Workspace(self.home, self.environment.get("DRILLYARD_STORE"), self.environment.get("MLFLOW_TRACKING_URI"))
+
+    @property
+    def mlflow(self):
+        return self.workspace.registry.connection.client
+
+    def context(self, *overrides):
+        return resolve(load_recipe(str(self.recipe), overrides), self.workspace)
+
+    def cli(self, *arguments, stdin=None):
+        with mock.patch.dict(os.environ, self.environment):
+            result = CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        return Reply(result.exit_code, result.stdout, result.stderr)
+
+    def run(self, *overrides, until="promote", expect=0):
+        reply = self.cli(*self.run_arguments(*overrides, until=until))
+        assert reply.code == expect, reply.stderr
+        return reply.json
+
+    def run_arguments(self, *overrides, until="promote"):
+        return ["run", str(self.recipe), "--json", "--until", until, *(f"--set={item}" for item in overrides)]
+
+    def spawn(self, *arguments, launcher=(sys.executable, "-m", "drillyard"), **environment):
+        return subprocess.Popen(
+            [*launcher, *map(str, arguments)],
+            env=os.environ | self.environment | environment,
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def manifest(self, result, step):
+        from drillyard.runs.run import Run
+
+        return Run.open(self.workspace, result["run_id"]).manifest(step)
