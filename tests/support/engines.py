@@ -13,7 +13,7 @@ SCHEMA = object_schema(dest={"enum": [4, 5, 16]}, why={"type": "string", "maxLen
 
 def learner(folder, *, engine="tree", budget=1024, **train):
     """A model whose adapter is not zero, so that every factor has a gradient."""
-    compute = {"engine": engine, "token_budget": budget, "device": "cpu"}
+    compute = {"engine": engine, "token_budget": budget, "device": "cpu", "precision": "float32"}
     made = Learner(Recipe(name="test", env="logiflow", compute=compute, train=train), folder)
     generator = torch.Generator().manual_seed(1)
     for name, parameter in made.engine.model.named_parameters():

@@ -46,14 +46,16 @@ class Project:
             "model": {"base": str(base)},
             "scenarios": {"train": 64, "heldout": 120},
             "train": {"steps": 4, "learning_rate": 0.01, "entropy_bonus": 0.05, "checkpoint_every": 2},
-            "compute": {"device": "cpu"},
+            "compute": {"device": "cpu", "precision": "float32"},
             "evaluate": {"episodes": 3, "unconstrained": 2},
         }
         self.recipe.write_text(yaml.safe_dump(settings))
 
     @property
     def workspace(self):
-        return Workspace(self.home, self.environment.get("DRILLYARD_STORE"), self.environment.get("MLFLOW_TRACKING_URI"))
+        return Workspace(
+            self.home, self.environment.get("DRILLYARD_STORE"), self.environment.get("MLFLOW_TRACKING_URI")
+        )
 
     @property
     def mlflow(self):

@@ -60,7 +60,9 @@ def play(
 
         settings, env = context.recipe, context.env
         player = find_player(context, policy).policy(settings.decoding.grammar) if policy else KeyboardPolicy(env)
-        scenarios = draw_scenarios(env, "heldout", 1, settings.env.difficulty or env.difficulties, Span(), settings.seed)
+        scenarios = draw_scenarios(
+            env, "heldout", 1, settings.env.difficulty or env.difficulties, Span(), settings.seed
+        )
 
         def watch(seats: Sequence["Seat"], ended: int) -> None:
             last = seats[0].exchanges[-1]

@@ -23,8 +23,9 @@ def choose_hardware(compute: ComputeSettings) -> Hardware:
     if compute.precision != "auto":
         return Hardware(device, getattr(torch, compute.precision))
     if device == "cpu":
-        # Most processors only emulate 16-bit arithmetic, several times slower.
-        return Hardware(device, torch.float32)
+        # A processor without these instructions emulates bfloat16, several times slower than float32.
+        native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+        return Hardware(device, torch.bfloat16 if native else torch.float32)
     native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Hardware(device, torch.bfloat16 if native_bf16 else torch.float16)
 

@@ -21,7 +21,11 @@ def write_wrapper(folder: Path, run_id: str) -> None:
     # A local build tag such as +cpu is not on the package index.
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS]
     (folder / "requirements.txt").write_text("\n".join(pins) + "\n")
-    python = {"python": platform.python_version(), "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    python = {
+        "python": platform.python_version(),
+        "build_dependencies": ["pip"],
+        "dependencies": ["-r requirements.txt"],
+    }
     (folder / "python_env.yaml").write_text(yaml.safe_dump(python))
     conda = {"channels": ["conda-forge"], "dependencies": [f"python={python['python']}", "pip", {"pip": pins}]}
     (folder / "conda.yaml").write_text(yaml.safe_dump(conda))

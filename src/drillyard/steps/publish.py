@@ -58,7 +58,9 @@ def register(context: Context, publish: Manifest) -> str:
     """The side effect of publishing, safe to repeat. Returns the version's URI."""
     fidelity = context.store.load(Fidelity, publish, FIDELITY)
     if fidelity.rounding_share is not None:
-        say(f"  Rounding to {context.recipe.publish.dtype} added an error of {fidelity.rounding_share:.0%} of the update.")
+        say(
+            f"  Rounding to {context.recipe.publish.dtype} added an error of {fidelity.rounding_share:.0%} of the update."
+        )
     fidelity.require_faithful()
     merge = merged_model(context.store, publish)
     version = context.workspace.registry.register(

@@ -86,7 +86,9 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
     (folder / "episodes.json").write_bytes(plays.encode())
     write_csv(folder / "scores.csv", _score_rows(board))
     write_csv(folder / "episodes.csv", _episode_rows(plays))
-    plot_scores({name: score for name, score in board.heldout.items() if is_headline(name)}, folder / "before_after.png")
+    plot_scores(
+        {name: score for name, score in board.heldout.items() if is_headline(name)}, folder / "before_after.png"
+    )
     return board
 
 

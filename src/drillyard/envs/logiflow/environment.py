@@ -9,7 +9,7 @@ from pydantic import Field
 from drillyard.envs.actions import InvalidActionError, parse_object, whole_number
 from drillyard.envs.logiflow import prompts
 from drillyard.envs.logiflow.network import EXITS, LEVELS, SOURCES, TRUCK_VOLUMES
-from drillyard.envs.logiflow.policies import SCRIPTS, expert_move
+from drillyard.envs.logiflow.policies import SCRIPTS
 from drillyard.envs.logiflow.rewards import episode_metrics, reward_parts
 from drillyard.envs.logiflow.view import observe
 from drillyard.envs.logiflow.world import Move, World
