@@ -12,6 +12,7 @@ from drillyard.engine.rows import Prompt
 from drillyard.envs.actions import object_schema
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
+from drillyard.recipe.decoding import DecodingSettings
 from tests.support.engines import SCHEMA, learner, prompts, reference_scores
 
 
@@ -63,11 +64,11 @@ def test_a_later_turn_reuses_the_cache_and_draws_the_same(tiny):
 
 
 def test_every_listed_end_token_finishes_an_answer(tiny):
-    stop_ids = Chat(tiny(eos_token_id=None)).stop_ids
+    stop_ids = Chat(tiny(eos_token_id=None), DecodingSettings()).stop_ids
     assert stop_ids == (2,)
     folder = tiny(hidden_size=16)
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 106]}')
-    draft = Draft(Prompt((9,), 5), None, Chat(folder).stop_ids)
+    draft = Draft(Prompt((9,), 5), None, Chat(folder, DecodingSettings()).stop_ids)
     for token in (5, 6, 106, 0, 0):
         if not draft.done:
             draft.write(token)

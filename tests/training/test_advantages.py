@@ -11,7 +11,7 @@ from drillyard.training.curriculum import step_scenarios
 
 
 def episode(scenario="s", **returns):
-    exchanges = [Exchange(Turn(messages=(), role=role), Answer("", Row((1,), (2,))), Verdict(True)) for role in returns]
+    exchanges = [Exchange(Turn(messages=(), seat=role), Answer("", Row((1,), (2,))), Verdict(True)) for role in returns]
     outcome = Outcome({role: {"part": value} for role, value in returns.items()})
     return Trajectory(Scenario(scenario, scenario, "easy", {}), 0, tuple(exchanges), outcome)
 
@@ -21,7 +21,7 @@ def test_an_unscored_episode_is_left_out_of_the_baseline():
 
 
 def test_a_wholly_unscored_group_is_flat_and_counted():
-    batch = build_batch([episode(agent=None)] * 4, "group")
+    batch = build_batch([episode(agent=None)] * 4, "group", {"agent"})
     assert [example.advantage for example in batch.examples] == [0, 0, 0, 0]
     assert (batch.unscored, batch.flat_share) == (4, 1)
 
@@ -48,7 +48,13 @@ def test_each_scaling_matches_its_formula(groups):
 
 def test_returns_are_compared_within_a_scenario_and_a_role():
     played = [episode("a", buyer=1, seller=100), episode("a", buyer=3, seller=80), episode("b", buyer=7)]
-    assert [example.advantage for example in build_batch(played, "none").examples] == [-1, 1, 10, -10, 0]
+    assert [example.advantage for example in build_batch(played, "none", {"buyer", "seller"}).examples] == [
+        -1,
+        1,
+        10,
+        -10,
+        0,
+    ]
 
 
 def test_an_epoch_visits_each_scenario_once_and_the_next_reshuffles():

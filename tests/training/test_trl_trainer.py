@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from trl import GRPOConfig, GRPOTrainer
 
 from drillyard.engine.rows import Row
-from drillyard.recipe.settings import TrlSettings
+from drillyard.recipe.training import TrlSettings
 from drillyard.training.advantages import Example, group_advantages
 from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
 from tests.support.engines import SCHEMA, learner, prompts, reference_scores, take_gradients

@@ -9,7 +9,7 @@ import typer
 from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
 
 if TYPE_CHECKING:
-    from drillyard.rollout.loop import Seat
+    from drillyard.rollout.table import Table
 
 
 def list_all(as_json: AsJson = False) -> None:
@@ -61,16 +61,16 @@ def play(
         settings, env = context.recipe, context.env
         player = find_player(context, policy).policy(settings.decoding.grammar) if policy else KeyboardPolicy(env)
         scenarios = draw_scenarios(
-            env, "heldout", 1, settings.env.difficulty or env.difficulties, Span(), settings.seed
+            env, "heldout", 1, settings.env.difficulty or env.difficulties, Span(), settings.seed, settings.env.roles
         )
 
-        def watch(seats: Sequence["Seat"], ended: int) -> None:
-            last = seats[0].exchanges[-1]
+        def watch(tables: Sequence["Table"], ended: int) -> None:
+            last = tables[0].exchanges[-1]
             if policy:
                 show_text(f"{last.turn.messages[-1]['content']}\n> {last.answer.text}")
             if not last.verdict.valid:
                 show_text(f"Invalid: {last.verdict.note}")
-            show_text(f"\n{seats[0].episode.render()}\n")
+            show_text(f"\n{tables[0].episode.render()}\n")
             time.sleep(delay if policy and output().is_terminal else 0)
 
         try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
-from drillyard.errors import DrillyardError, RefusalError
+from drillyard.errors import DrillyardError
 from drillyard.runs.order import Step
 
 
@@ -102,20 +102,3 @@ def evaluate(
         result |= board.as_json() | {"files": files}
         show_scores(board, names)
         show_lines({"CSV and JSON": files})
-
-
-def promote(
-    model_uri: Annotated[str, typer.Argument(metavar="MODEL_URI", help="models:/NAME/VERSION or models:/NAME@ALIAS")],
-    as_json: AsJson = False,
-) -> None:
-    """Make a version the champion, if its held-out scores show that it is better."""
-    with outcome(as_json) as result:
-        from drillyard.cli.tables import show_decision
-        from drillyard.runs.pipeline import promote_version
-        from drillyard.runs.resolve import workspace_from_environment
-
-        decision = promote_version(workspace_from_environment(), model_uri)
-        result |= decision.model_dump(mode="json", exclude={"format"})
-        show_decision(decision)
-        if decision.champion_uri != decision.model_uri:
-            raise RefusalError(f"The gate declined {decision.model_uri}.")

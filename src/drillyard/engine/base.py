@@ -72,7 +72,7 @@ class Engine(ABC):
     @torch.no_grad()
     def token_logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
         """Of any number of rows, in their order."""
-        logprobs = {}
+        logprobs: dict[int, list[float]] = {}
         for indices in self.batches(rows):
             logprobs.update(zip(indices, self.score([rows[i] for i in indices]).logprobs_rt.tolist(), strict=True))
         return [logprobs[index][: len(row.sampled)] for index, row in enumerate(rows)]

@@ -81,7 +81,7 @@ def pack_shared(sequences: Sequence[Sequence[int]], token_budget: int) -> list[l
     groups: list[list[int]] = []
     previous: Sequence[int] = ()
     size = 0
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index]):
+    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         sequence = sequences[index]
         # In sorted order no earlier sequence shares more with this one than its predecessor.
         added = len(sequence) - _common_length(previous, sequence)

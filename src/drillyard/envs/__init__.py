@@ -9,8 +9,21 @@ from drillyard.envs.protocol import (
     Script,
     Scripts,
     Span,
+    Tool,
     Turn,
     Verdict,
 )
 
-__all__ = ["Environment", "Episode", "Message", "Outcome", "Scenario", "Script", "Scripts", "Span", "Turn", "Verdict"]
+__all__ = [
+    "Environment",
+    "Episode",
+    "Message",
+    "Outcome",
+    "Scenario",
+    "Script",
+    "Scripts",
+    "Span",
+    "Tool",
+    "Turn",
+    "Verdict",
+]

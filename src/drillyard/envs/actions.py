@@ -12,13 +12,17 @@ class InvalidActionError(ValueError):
     """The message tells the player what was wrong."""
 
 
-def parse_object(text: str) -> dict[str, Any]:
+def parse_json(text: str) -> Any:
     if len(text) > MAX_ACTION_CHARACTERS:
         raise InvalidActionError(f"the answer is longer than {MAX_ACTION_CHARACTERS} characters")
     try:
-        action = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError):
         raise InvalidActionError("the answer is not JSON") from None
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    action = parse_json(text)
     if not isinstance(action, dict):
         raise InvalidActionError("the answer is not a JSON object")
     return action

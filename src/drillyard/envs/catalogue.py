@@ -35,9 +35,7 @@ def _from_file(path: Path, name: str) -> type[Environment]:
         # Compiled afresh: cached bytecode goes by size and second, and can miss a quick edit.
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     except (ModuleNotFoundError, FileNotFoundError) as error:
-        raise InputError(
-            f"env.id: {path.name}: {error}. Install it, or list it in env.files if it is yours."
-        ) from error
+        raise InputError(f"env.id: {path.name}: {error}. Install it, or list it in env.files.") from error
     except Exception as error:
         raise InputError(f"env.id: importing {path.name} failed with {type(error).__name__}: {error}") from error
     classes = {

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 Message = Mapping[str, Any]
 Schema = Mapping[str, Any]
+Split = Literal["train", "validation", "heldout"]
 
 AGENT = "agent"
 
@@ -22,14 +23,25 @@ class Scenario:
     episode: str
     difficulty: str
     payload: Mapping[str, Any]
+    #: The seat that a policy takes and is scored in.
+    seat: str = AGENT
 
 
 @dataclass(frozen=True)
 class Span:
-    """Which part of an episode a scenario covers; a horizon of None runs to the end."""
+    """Which part of an episode a scenario covers, and for which seat. A horizon of None runs to the end."""
 
     mid_episode: bool = False
     horizon: int | None = None
+    seat: str = AGENT
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    #: The JSON schema of its arguments.
+    parameters: Schema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +50,9 @@ class Turn:
 
     messages: Sequence[Message]
     schema: Schema | None = None
-    role: str = AGENT
+    #: With tools, the action is a JSON list of calls, whatever format the model wrote them in.
+    tools: Sequence[Tool] = ()
+    seat: str = AGENT
     index: int = 0
     view: Any = None
 
@@ -51,7 +65,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Named reward parts for each role, summed over the episode. A part of None does not apply."""
+    """Named reward parts for each seat, summed over the episode. A part of None does not apply."""
 
     rewards: Mapping[str, Mapping[str, float | None]]
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -67,6 +81,8 @@ class Scripts:
     expert: Script | None = None
     legal: Script | None = None
     bad: Script | None = None
+    #: Plays the seats that the policy does not.
+    others: Script | None = None
     blind: Mapping[str, Script] = field(default_factory=dict)
     baselines: Mapping[str, Script] = field(default_factory=dict)
 
@@ -85,6 +101,13 @@ class Episode(ABC):
     @abstractmethod
     def outcome(self) -> Outcome: ...
 
+    def forfeit(self) -> bool:
+        """End now, at a cost, because the player ran out of turns or context.
+
+        By default this declines with False, and the player's remaining turns are answered with silence.
+        """
+        return False
+
     def render(self) -> str:
         """A picture of the state for a terminal."""
         return ""
@@ -102,20 +125,28 @@ class Environment(ABC):
         model_config = ConfigDict(extra="forbid", frozen=True)
 
     difficulties: ClassVar[tuple[str, ...]] = ("default",)
+    #: The role of each seat.
+    seats: ClassVar[Mapping[str, str]] = {AGENT: AGENT}
     #: The same scenario and actions always give the same outcome, so scores may be reused.
     replayable: bool = True
     #: Episodes wait on the network, so the loop advances them in threads.
     blocking: bool = False
     #: How many episodes may be open at once.
     capacity: int = 256
+    #: Set from the recipe: a seat that has had this many turns forfeits.
+    max_turns: int = 1000
 
     def __init__(self, options: Any = None) -> None:
-        self.options = self.Options() if options is None else options
+        self.options: Any = self.Options() if options is None else options
 
     def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
         """Identities of episodes in random order; by default, endless seeds."""
         while True:
             yield str(rng.getrandbits(48))
+
+    def split(self, episode: str) -> Split | None:
+        """The fixed split of a named episode; by default a hash of its identity decides."""
+        return None
 
     @abstractmethod
     def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:

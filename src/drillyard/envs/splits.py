@@ -1,13 +1,11 @@
 """Seeded scenario sets whose splits never meet."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Literal
+from dataclasses import replace
+from itertools import cycle, islice
 
-from drillyard.envs.protocol import Environment, Scenario, Span
+from drillyard.envs.protocol import Environment, Scenario, Span, Split
 from drillyard.seeds import derive_rng, derive_seed
-
-Split = Literal["train", "validation", "heldout"]
 
 # Stored models were gated under this table; changing it would leak their training data into later tests.
 _SPLIT_BY_TENTH: tuple[Split, ...] = ("train",) * 7 + ("validation",) + ("heldout",) * 2
@@ -18,17 +16,28 @@ def split_of(episode: str) -> Split:
 
 
 def draw_scenarios(
-    env: Environment, split: Split, count: int, difficulties: Sequence[str], span: Span, seed: int
+    env: Environment,
+    split: Split,
+    count: int,
+    difficulties: Sequence[str],
+    span: Span,
+    seed: int,
+    roles: Sequence[str] | None = None,
 ) -> list[Scenario]:
-    """Up to `count` scenarios from as many episodes. Difficulties alternate, so every leading part is stratified."""
+    """Up to `count` scenarios from as many episodes. Any leading part is stratified by difficulty and role."""
     seen: set[str] = set()
+    roles = roles or tuple(dict.fromkeys(env.seats.values()))
 
     def stream(difficulty: str) -> Iterator[Scenario]:
+        next_role = cycle(roles)
         for episode in env.episodes(difficulty, derive_rng(seed, split, difficulty)):
-            if episode not in seen and split_of(episode) == split:
+            if episode not in seen and (env.split(episode) or split_of(episode)) == split:
                 seen.add(episode)
-                payload = env.scenario(episode, difficulty, span, derive_rng(seed, "scenario", episode))
-                yield Scenario(f"{difficulty}-{episode}", episode, difficulty, payload)
+                role = next(next_role)
+                seat = derive_rng(seed, "seat", episode).choice([s for s in env.seats if env.seats[s] == role])
+                rng = derive_rng(seed, "scenario", episode)
+                payload = env.scenario(episode, difficulty, replace(span, seat=seat), rng)
+                yield Scenario(f"{difficulty}-{episode}", episode, difficulty, payload, seat)
 
     return list(islice(_alternate([stream(difficulty) for difficulty in difficulties]), count))
 

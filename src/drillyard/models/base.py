@@ -9,6 +9,7 @@ from typing import Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import BaseModel, ConfigDict
 
 from drillyard.errors import InputError, ServiceError
@@ -70,7 +71,7 @@ def base_folder(base: PinnedBase) -> Path:
             raise InputError(f"The files in {base.source} have changed since the run began. Start a new run.")
         return Path(base.source)
     with _hub_errors(base.source, base.revision):
-        hub.utils.disable_progress_bars()
+        disable_progress_bars()
         patterns = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "model*.safetensors", "README.md"]
         patterns += ["LICEN*", "NOTICE*", "USE_POLICY*"]
         folder = Path(

@@ -8,12 +8,14 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from drillyard.engine.rows import Row
-from drillyard.envs import Message
+from drillyard.envs import Message, Turn
 from drillyard.errors import InputError
+from drillyard.recipe.decoding import DecodingSettings
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, decoding: DecodingSettings) -> None:
+        self.decoding = decoding
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         if not self.tokenizer.chat_template:
             raise InputError("model.base has no chat template. Use an instruction-tuned model.")
@@ -31,9 +33,9 @@ class Chat:
         tokens = row.sampled[:-1] if row.finished else row.sampled
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
-    def demonstration(self, messages: Sequence[Message], answer: str) -> Row:
+    def demonstration(self, turn: Turn, answer: str) -> Row:
         tokens = self.tokenizer.encode(answer, add_special_tokens=False, split_special_tokens=True)
-        return Row(self.context(messages), (*tokens, self.stop_ids[0]))
+        return Row(self.context(turn.messages), (*tokens, self.stop_ids[0]))
 
 
 def _stop_ids(tokenizer: Any, folder: Path) -> tuple[int, ...]:
@@ -42,7 +44,8 @@ def _stop_ids(tokenizer: Any, folder: Path) -> tuple[int, ...]:
     ending = tokenizer.apply_chat_template(conversation, tokenize=False).rpartition(marker)[2]
     added = tokenizer.added_tokens_decoder
     ids = [token for token in tokenizer.encode(ending, add_special_tokens=False) if token in added]
-    ids = [token for token in ids if added[token].special][:1] + [tokenizer.eos_token_id]
+    special = [token for token in ids if added[token].special]
+    ids = [*special[:1], tokenizer.eos_token_id]
     for name in ("generation_config.json", "config.json"):
         if (folder / name).is_file():
             listed = json.loads((folder / name).read_bytes()).get("eos_token_id")

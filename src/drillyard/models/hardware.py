@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from drillyard.errors import InputError
-from drillyard.recipe.settings import ComputeSettings
+from drillyard.recipe.training import ComputeSettings
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.models.hardware import Hardware
 from drillyard.progress import say
-from drillyard.recipe.settings import ComputeSettings
+from drillyard.recipe.training import ComputeSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -104,7 +104,7 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], target: Path) -> None:
         size += tensor.nbytes
         total += tensor.nbytes
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (target / f"{number}.shard").rename(target / file).chmod(0o644)

@@ -7,8 +7,16 @@ from drillyard.engine.base import Engine
 from drillyard.engine.rows import Prompt
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
+from drillyard.recipe import Recipe
 from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer
+
+
+def model_policy(
+    engine: Engine, chat: Chat, recipe: Recipe, *, temperature: float = 0.0, unconstrained: bool = False
+) -> "ModelPolicy":
+    grammar = recipe.decoding.grammar and not unconstrained
+    return ModelPolicy(engine, chat, recipe.train.max_new_tokens, grammar, temperature)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def plot_scores(scores: Mapping[str, Interval], path: Path) -> None:
     axes = figure.subplots()
     for row, score in enumerate(scores.values()):
         colour = _MUTED if row else _ACCENT
-        if score.low is not None:
+        if score.low is not None and score.high is not None:
             axes.plot([score.low, score.high], [row, row], color=colour, linewidth=3)
         if score.mean is not None:
             axes.plot(score.mean, row, "o", color=colour, markersize=9)

@@ -4,40 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
-from drillyard.envs import Environment, Episode, Outcome, Scenario, Turn
+from drillyard.envs import Environment, Outcome, Scenario
 from drillyard.errors import InputError
 from drillyard.rollout.policy import Policy, Request
-from drillyard.rollout.trajectory import Answer, Exchange, Trajectory
+from drillyard.rollout.table import Table
+from drillyard.rollout.trajectory import Trajectory
 from drillyard.seeds import derive_seed
 
-MAX_TURNS = 10_000
-
 #: Called after each round of turns with the episodes that moved, and how many of them ended.
-Watcher = Callable[[Sequence["Seat"], int], None]
+Watcher = Callable[[Sequence[Table], int], None]
 
 
 class RewardError(InputError):
     pass
-
-
-@dataclass
-class Seat:
-    """A live episode."""
-
-    scenario: Scenario
-    sample: int
-    episode: Episode
-    turn: Turn | None = None
-    exchanges: list[Exchange] = field(default_factory=list)
-
-    def advance(self, answer: Answer) -> None:
-        assert self.turn is not None
-        if len(self.exchanges) == MAX_TURNS:
-            raise InputError(f"Scenario {self.scenario.id} has run for {MAX_TURNS} turns. Make the episode end.")
-        self.exchanges.append(Exchange(self.turn, answer, self.episode.act(answer.text)))
-        self.turn = self.episode.turn()
 
 
 def play(
@@ -48,6 +28,7 @@ def play(
     seed: int,
     samples: int = 1,
     batch_size: int = 256,
+    every_seat: bool = False,
     watch: Watcher | None = None,
 ) -> list[Trajectory]:
     """Play each scenario `samples` times, in that order, batching the turns of all live episodes."""
@@ -56,34 +37,39 @@ def play(
     return [
         trajectory
         for start in range(0, len(jobs), size)
-        for trajectory in _play_batch(env, policy, jobs[start : start + size], seed, watch)
+        for trajectory in _play_batch(env, policy, jobs[start : start + size], seed, every_seat, watch)
     ]
 
 
 def _play_batch(
-    env: Environment, policy: Policy, jobs: Sequence[tuple[Scenario, int]], seed: int, watch: Watcher | None
+    env: Environment,
+    policy: Policy,
+    jobs: Sequence[tuple[Scenario, int]],
+    seed: int,
+    every_seat: bool,
+    watch: Watcher | None,
 ) -> list[Trajectory]:
     with ExitStack() as cleanup:
 
-        def open_seat(job: tuple[Scenario, int]) -> Seat:
+        def open_table(job: tuple[Scenario, int]) -> Table:
             episode = env.start(job[0])
             cleanup.callback(episode.close)
-            return Seat(*job, episode, episode.turn())
+            return Table(env, *job, episode, every_seat)
 
         with ThreadPoolExecutor(len(jobs)) as threads:
             each = threads.map if env.blocking else map
-            seats = list(each(open_seat, jobs))
-            while live := [seat for seat in seats if seat.turn is not None]:
-                answers = policy.answer([_request(seat, seed) for seat in live])
-                list(each(Seat.advance, live, answers))
+            tables = list(each(open_table, jobs))
+            while live := [table for table in tables if table.turn is not None]:
+                answers = policy.answer([_request(table, seed) for table in live])
+                list(each(Table.advance, live, answers))
                 if watch:
-                    watch(live, sum(seat.turn is None for seat in live))
-        outcomes = env.score([seat.episode for seat in seats])
-    for seat, outcome in zip(seats, outcomes, strict=True):
-        _require_finite(seat.scenario, outcome)
+                    watch(live, sum(table.turn is None for table in live))
+        outcomes = env.score([table.episode for table in tables])
+    for table, outcome in zip(tables, outcomes, strict=True):
+        _require_finite(table.scenario, outcome)
     return [
-        Trajectory(seat.scenario, seat.sample, tuple(seat.exchanges), outcome)
-        for seat, outcome in zip(seats, outcomes, strict=True)
+        Trajectory(table.scenario, table.sample, tuple(table.exchanges), outcome, table.ran_out_of)
+        for table, outcome in zip(tables, outcomes, strict=True)
     ]
 
 
@@ -97,6 +83,8 @@ def _require_finite(scenario: Scenario, outcome: Outcome) -> None:
                 )
 
 
-def _request(seat: Seat, seed: int) -> Request:
-    assert seat.turn is not None
-    return Request(seat.turn, derive_seed(seed, seat.scenario.id, seat.sample, len(seat.exchanges)), seat.exchanges)
+def _request(table: Table, seed: int) -> Request:
+    assert table.turn is not None
+    return Request(
+        table.turn, derive_seed(seed, table.scenario.id, table.sample, len(table.exchanges)), table.exchanges
+    )

@@ -1,11 +1,11 @@
 """Whatever answers turns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Protocol
 
-from drillyard.envs import Script, Scripts, Turn
+from drillyard.envs import Environment, Script, Scripts, Turn
 from drillyard.rollout.trajectory import Answer, Exchange
 
 BLIND_PREFIX = "blind:"
@@ -39,3 +39,9 @@ def scripted_policies(scripts: Scripts) -> dict[str, ScriptedPolicy]:
     sighted = {"expert": scripts.expert, "bad": scripts.bad, **scripts.baselines, "random": scripts.legal}
     policies = {name: ScriptedPolicy(script) for name, script in sighted.items() if script}
     return policies | {BLIND_PREFIX + name: ScriptedPolicy(script, True) for name, script in scripts.blind.items()}
+
+
+def blind_by_role(env: Environment, names: Mapping[str, str]) -> ScriptedPolicy:
+    """Plays each role with the blind policy named for it."""
+    policies = scripted_policies(env.scripts())
+    return ScriptedPolicy(lambda turn, rng: policies[names[env.seats[turn.seat]]].script(turn, rng), blind=True)

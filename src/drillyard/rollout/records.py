@@ -10,10 +10,12 @@ def transcript(trajectory: Trajectory) -> dict[str, Any]:
         "scenario": trajectory.scenario.id,
         "return": trajectory.total,
         "parts": trajectory.parts,
+        "ran_out_of": trajectory.ran_out_of,
         "turns": [
             {
-                "role": exchange.turn.role,
+                "seat": exchange.turn.seat,
                 "prompt": exchange.turn.messages[-1]["content"],
+                "reasoning": exchange.answer.reasoning,
                 "answer": exchange.answer.text,
                 "valid": exchange.verdict.valid,
             }

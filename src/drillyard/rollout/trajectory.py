@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from drillyard.envs import Outcome, Scenario, Turn, Verdict
 
 if TYPE_CHECKING:
     from drillyard.engine.rows import Row
+
+#: What a player ran out of.
+Limit = Literal["turns", "context"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,10 @@ class Answer:
 
     text: str
     row: "Row | None" = None
+    #: What the model wrote before its action. It is logged, and never shown to the environment.
+    reasoning: str = ""
+    #: The conversation no longer fits the model, so there is no answer.
+    out_of_context: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,28 +36,24 @@ class Exchange:
 class Trajectory:
     scenario: Scenario
     sample: int
+    #: The policy's turns; those of scripted seats are left out.
     exchanges: tuple[Exchange, ...]
     outcome: Outcome
+    ran_out_of: Limit | None = None
 
-    def role_return(self, role: str) -> float | None:
+    def seat_return(self, seat: str) -> float | None:
         """None when no part applies: an unscored episode is not one that scored zero."""
-        parts = [value for value in self.outcome.rewards.get(role, {}).values() if value is not None]
+        parts = [value for value in self.outcome.rewards.get(seat, {}).values() if value is not None]
         return sum(parts) if parts else None
 
     @property
     def total(self) -> float | None:
-        """The return, averaged over the roles that were scored."""
-        returns = [value for role in self.outcome.rewards if (value := self.role_return(role)) is not None]
-        return fmean(returns) if returns else None
+        return self.seat_return(self.scenario.seat)
 
     @property
     def parts(self) -> Mapping[str, float]:
-        by_name: dict[str, list[float]] = {}
-        for parts in self.outcome.rewards.values():
-            for name, value in parts.items():
-                if value is not None:
-                    by_name.setdefault(name, []).append(value)
-        return {name: fmean(values) for name, values in by_name.items()}
+        parts = self.outcome.rewards.get(self.scenario.seat, {})
+        return {name: value for name, value in parts.items() if value is not None}
 
     @property
     def invalid_turns(self) -> int:

@@ -7,7 +7,7 @@ from drillyard.models.base import folder_digest, require_model_folder
 from drillyard.rollout.policy import scripted_policies
 from drillyard.steps.check import check, read_report
 from drillyard.steps.context import Context
-from drillyard.steps.players import ModelPlayer, Player, ScriptPlayer, base_player
+from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, ScriptPlayer, base_player
 from drillyard.steps.promote import version_player
 from drillyard.steps.scenarios import scenarios
 
@@ -19,7 +19,7 @@ def find_player(context: Context, name: str) -> Player:
     if name == "base":
         return base_player(context)
     if name == "blind" and (best := read_report(context.store, check(context, scenarios(context))).blind):
-        return ScriptPlayer(context, name, best)
+        return BlindPlayer(context, best)
     if name.startswith("models:"):
         return version_player(context, name, context.workspace.registry.resolve(name))
     folder = Path(name).expanduser()

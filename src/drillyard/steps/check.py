@@ -32,8 +32,8 @@ class Finding(BaseModel):
 class CheckReport(Record):
     findings: list[Finding]
     scores: dict[str, Interval] = {}
-    #: The best blind policy on training scenarios; evaluation calls it `blind`.
-    blind: str | None = None
+    #: The best blind policy in each role on training scenarios; evaluation calls it `blind`.
+    blind: dict[str, str] = {}
 
     @property
     def passed(self) -> bool:
@@ -79,7 +79,8 @@ def _examine(context: Context, scenarios: Manifest) -> CheckReport:
     scores = {name: mean_interval(values.values()) for name, values in returns.items()}
     blind = {name: s.mean for name, s in scores.items() if name.startswith(BLIND_PREFIX) and s.mean is not None}
     findings = [*_untested(returns), *_rivals(returns, scores, context.recipe.check.margin)]
-    return CheckReport(findings=findings, scores=scores, blind=max(blind, key=blind.__getitem__, default=None))
+    best = dict.fromkeys(context.env.seats.values(), max(blind, key=blind.__getitem__)) if blind else {}
+    return CheckReport(findings=findings, scores=scores, blind=best)
 
 
 def _always(text: str) -> Script:

@@ -89,6 +89,7 @@ class Context:
         return {
             "id": self.recipe.env.id.rpartition(":")[2],
             "options": self.env.options.model_dump(mode="json"),
+            "max_turns": self.env.max_turns,
             "user_code": self.plan.user_code and self.plan.user_code.digest,
             "code": self.code,
             # What cannot be replayed holds for one run only.
@@ -98,8 +99,13 @@ class Context:
 
 def build_environment(recipe: Recipe, env_id: str | None = None) -> Environment:
     env_class = find_environment(env_id or recipe.env.id)
-    for difficulty in recipe.env.difficulty or ():
-        if difficulty not in env_class.difficulties:
-            hint = suggest(difficulty, env_class.difficulties)
-            raise InputError(f"env.difficulty names {difficulty}, which this environment lacks. {hint}")
-    return env_class(validate(env_class.Options, recipe.env.options, ("env", "options")))
+    for key, asked, offered in (
+        ("difficulty", recipe.env.difficulty, env_class.difficulties),
+        ("roles", recipe.env.roles, set(env_class.seats.values())),
+    ):
+        for name in asked or ():
+            if name not in offered:
+                raise InputError(f"env.{key} names {name}, which this environment lacks. {suggest(name, offered)}")
+    env = env_class(validate(env_class.Options, recipe.env.options, ("env", "options")))
+    env.max_turns = recipe.env.max_turns
+    return env

@@ -1,7 +1,7 @@
 """Policies under evaluation, and their stored plays of a scenario set."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from drillyard.envs import Scenario
 from drillyard.progress import progress
 from drillyard.rollout.loop import play
-from drillyard.rollout.policy import Policy, scripted_policies
+from drillyard.rollout.policy import Policy, blind_by_role, scripted_policies
 from drillyard.rollout.records import transcript
-from drillyard.rollout.trajectory import Trajectory
+from drillyard.rollout.trajectory import Limit, Trajectory
 from drillyard.stats.intervals import Returns
 from drillyard.steps.context import Context
 from drillyard.steps.train import START, WEIGHTS
@@ -32,20 +32,24 @@ TRANSCRIPTS = 16
 class EpisodeResult(BaseModel):
     scenario: str
     difficulty: str
+    role: str
     total: float | None
     turns: int
     invalid_turns: int
+    ran_out_of: Limit | None
     parts: dict[str, float]
     metrics: dict[str, float]
 
     @classmethod
-    def of(cls, trajectory: Trajectory) -> "EpisodeResult":
+    def of(cls, trajectory: Trajectory, role: str) -> "EpisodeResult":
         return cls(
             scenario=trajectory.scenario.id,
             difficulty=trajectory.scenario.difficulty,
+            role=role,
             total=trajectory.total,
             turns=len(trajectory.exchanges),
             invalid_turns=trajectory.invalid_turns,
+            ran_out_of=trajectory.ran_out_of,
             parts=dict(trajectory.parts),
             metrics=dict(trajectory.outcome.metrics),
         )
@@ -88,10 +92,11 @@ class Player(ABC):
                     scenarios,
                     seed=context.recipe.seed,
                     batch_size=64,
-                    watch=lambda seats, ended: advance(ended, f"turn {len(seats[0].exchanges)}"),
+                    watch=lambda tables, ended: advance(ended, f"turn {len(tables[0].exchanges)}"),
                 )
             transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
-            record = Plays(episodes=list(map(EpisodeResult.of, played)), transcripts=transcripts)
+            results = [EpisodeResult.of(one, context.env.seats[one.scenario.seat]) for one in played]
+            record = Plays(episodes=results, transcripts=transcripts)
             (folder / PLAYS).write_bytes(record.encode())
 
         inputs = {
@@ -104,21 +109,33 @@ class Player(ABC):
 
 
 class ScriptPlayer(Player):
-    def __init__(self, context: Context, name: str, script: str | None = None) -> None:
-        super().__init__(context, name)
-        self._script = script or name
-
     def identity(self, grammar: bool) -> dict[str, Any]:
-        return {"script": self._script}
+        return {"script": self.name}
 
     def policy(self, grammar: bool) -> Policy:
-        return scripted_policies(self.context.env.scripts())[self._script]
+        return scripted_policies(self.context.env.scripts())[self.name]
+
+
+class BlindPlayer(Player):
+    """In each role, the blind policy that did best on training scenarios."""
+
+    def __init__(self, context: Context, by_role: Mapping[str, str]) -> None:
+        super().__init__(context, "blind")
+        self._by_role = by_role
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        return {"blind": self._by_role}
+
+    def policy(self, grammar: bool) -> Policy:
+        return blind_by_role(self.context.env, self._by_role)
 
 
 class ModelPlayer(Player):
     """Never quantised, even after 4-bit training: that would hand the gate a weakened base to beat."""
 
-    def __init__(self, context: Context, name: str, digest: str, folders: Callable[[], tuple[Path, Path | None]]):
+    def __init__(
+        self, context: Context, name: str, digest: str, folders: Callable[[], tuple[Path, Path | None]]
+    ) -> None:
         """`folders` brings a model folder and, optionally, trained weights for it."""
         super().__init__(context, name)
         self._digest = digest
@@ -128,7 +145,7 @@ class ModelPlayer(Player):
         recipe = self.context.recipe
         return {
             "weights": self._digest,
-            "grammar": grammar,
+            "decoding": recipe.decoding.model_dump() | {"grammar": grammar},
             "max_new_tokens": recipe.train.max_new_tokens,
             "compute": recipe.compute.model_dump(exclude={"token_budget"}),
         }
@@ -142,13 +159,13 @@ class ModelPlayer(Player):
         compute = self.context.recipe.compute
         hardware = choose_hardware(compute)
         folder, weights = self._folders()
-        chat = Chat(folder)
+        chat = Chat(folder, self.context.recipe.decoding)
         return build_engine(load_model(folder, hardware, weights), chat, compute), chat
 
     def policy(self, grammar: bool, temperature: float = 0.0) -> Policy:
-        from drillyard.models.policy import ModelPolicy
+        from drillyard.models.policy import model_policy
 
-        return ModelPolicy(*self.loaded, self.context.recipe.train.max_new_tokens, grammar, temperature)
+        return model_policy(*self.loaded, self.context.recipe, temperature=temperature, unconstrained=not grammar)
 
     def release(self) -> None:
         if self.__dict__.pop("loaded", None):
@@ -171,7 +188,7 @@ def start_player(context: Context, training: Manifest) -> ModelPlayer:
     return trained_player(context, training, "start", START) if training.under(START) else base_player(context, "start")
 
 
-def script_players(context: Context, best_blind: str | None) -> list[Player]:
+def script_players(context: Context, best_blind: Mapping[str, str]) -> list[Player]:
     names = scripted_policies(context.env.scripts()).keys() - {"bad"}
-    best = [ScriptPlayer(context, "blind", best_blind)] if best_blind else []
+    best = [BlindPlayer(context, best_blind)] if best_blind else []
     return [*best, *(ScriptPlayer(context, name) for name in sorted(names, key=lambda name: (":" in name, name)))]

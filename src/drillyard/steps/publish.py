@@ -1,8 +1,8 @@
 """Step 5: merge, confirm that the saved model plays like the adapter, and register it."""
 
 from pathlib import Path
-from typing import Any
 
+from drillyard.models.served import DECODING, ServedDecoding
 from drillyard.progress import say
 from drillyard.steps.context import Context
 from drillyard.steps.evaluate import standard_players
@@ -16,15 +16,6 @@ from drillyard.store.manifest import Record
 
 MODEL, FIDELITY, MERGE = "model", "fidelity.json", "merge.json"
 _ROUNDING = "rounding.json"
-
-
-class Decoding(Record):
-    """How the version was judged, and so how it is served. Saved beside its weights."""
-
-    grammar: bool
-    max_new_tokens: int
-    #: For requests that bring no schema of their own.
-    action_schema: dict[str, Any] | None
 
 
 class Rounding(Record):
@@ -58,9 +49,7 @@ def register(context: Context, publish: Manifest) -> str:
     """The side effect of publishing, safe to repeat. Returns the version's URI."""
     fidelity = context.store.load(Fidelity, publish, FIDELITY)
     if fidelity.rounding_share is not None:
-        say(
-            f"  Rounding to {context.recipe.publish.dtype} added an error of {fidelity.rounding_share:.0%} of the update."
-        )
+        say(f"  Rounding to 16 bits added an error of {fidelity.rounding_share:.0%} of the update.")
     fidelity.require_faithful()
     merge = merged_model(context.store, publish)
     version = context.workspace.registry.register(
@@ -75,20 +64,15 @@ def merged_model(store: Store, publish: Manifest) -> Manifest:
 
 def _merge(context: Context, train: Manifest) -> Manifest:
     recipe = context.recipe
-    schema = context.env.action_schema() if recipe.decoding.grammar else None
-    decoding = Decoding(
-        grammar=recipe.decoding.grammar,
-        max_new_tokens=recipe.train.max_new_tokens,
-        action_schema=None if schema is None else dict(schema),
-    )
+    decoding = ServedDecoding.of(recipe, context.env)
 
     def build(folder: Path) -> None:
         from drillyard.models.chat import Chat
         from drillyard.models.merge import merge
 
         base, weights = context.base_folder, context.store.open(train, WEIGHTS)
-        share = merge(base, weights, folder / MODEL, recipe.publish.dtype, Chat(base).stop_ids)
-        (folder / MODEL / "decoding.json").write_bytes(decoding.encode())
+        share = merge(base, weights, folder / MODEL, recipe.publish.dtype, Chat(base, recipe.decoding).stop_ids)
+        (folder / MODEL / DECODING).write_bytes(decoding.encode())
         (folder / _ROUNDING).write_bytes(Rounding(share=share).encode())
 
     inputs = {

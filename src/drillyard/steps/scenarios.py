@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from drillyard.envs import Scenario, Span
-from drillyard.envs.splits import Split, draw_scenarios
+from drillyard.envs.protocol import Split
+from drillyard.envs.splits import draw_scenarios
 from drillyard.errors import InputError
 from drillyard.progress import say
 from drillyard.steps.context import Context
@@ -17,7 +18,7 @@ from drillyard.store.manifest import FORMAT, require_known_format
 
 TRAIN, CHECK, HELDOUT, EPISODES = "train.parquet", "check.parquet", "heldout.parquet", "episodes.parquet"
 
-_COLUMNS = ("id", "episode", "difficulty", "payload")
+_COLUMNS = ("id", "episode", "difficulty", "seat", "payload")
 _FORMAT_KEY = b"drillyard.format"
 
 
@@ -27,7 +28,7 @@ def scenarios(context: Context) -> Manifest:
     span = Span(settings.start == "middle", settings.horizon)
 
     def draw(split: Split, count: int, span: Span) -> list[Scenario]:
-        drawn = draw_scenarios(context.env, split, count, difficulties, span, recipe.seed)
+        drawn = draw_scenarios(context.env, split, count, difficulties, span, recipe.seed, recipe.env.roles)
         if count and not drawn:
             raise InputError(f"None of the environment's episodes falls into the {split} split. Offer more episodes.")
         if len(drawn) < count:
@@ -45,6 +46,7 @@ def scenarios(context: Context) -> Manifest:
         "env": context.env_identity,
         "seed": recipe.seed,
         "difficulties": difficulties,
+        "roles": recipe.env.roles,
         "check": recipe.check.scenarios,
         "episodes": recipe.evaluate.episodes,
         **settings.model_dump(),

@@ -19,7 +19,10 @@ SCORES = "scores.json"
 
 class Score(Interval):
     invalid_rate: float
+    #: The share of episodes that ran out of turns or context.
+    ran_out_rate: float
     by_difficulty: dict[str, Interval]
+    by_role: dict[str, Interval]
     #: The environment's own metrics, where episodes reached their end.
     metrics: dict[str, Interval]
 
@@ -112,11 +115,14 @@ def _invalid_rate(episodes: Sequence[EpisodeResult]) -> float:
 
 def _score(episodes: Sequence[EpisodeResult]) -> Score:
     difficulties = dict.fromkeys(episode.difficulty for episode in episodes)
+    roles = dict.fromkeys(episode.role for episode in episodes)
     metrics = dict.fromkeys(name for episode in episodes for name in episode.metrics)
     return Score(
         **mean_interval(episode.total for episode in episodes).model_dump(),
         invalid_rate=_invalid_rate(episodes),
         by_difficulty={d: mean_interval(e.total for e in episodes if e.difficulty == d) for d in difficulties},
+        by_role={role: mean_interval(e.total for e in episodes if e.role == role) for role in roles},
+        ran_out_rate=fmean(episode.ran_out_of is not None for episode in episodes),
         metrics={name: mean_interval(episode.metrics.get(name) for episode in episodes) for name in metrics},
     )
 
@@ -129,7 +135,7 @@ def _differences(subject: str, plays: dict[str, Plays]) -> dict[str, Interval]:
 def _score_rows(board: Scoreboard) -> list[dict[str, Any]]:
     sets = {"heldout": (board.heldout, board.differences), "episodes": (board.episodes, board.episode_differences)}
     return [
-        {"set": set_name, "policy": name, **score.model_dump(exclude={"by_difficulty", "metrics"})}
+        {"set": set_name, "policy": name, **score.model_dump(exclude={"by_difficulty", "by_role", "metrics"})}
         | {f"lead_{key}": getattr(leads.get(name), key, None) for key in ("mean", "low", "high")}
         | {f"metric_{key}": metric.mean for key, metric in score.metrics.items()}
         for set_name, (scores, leads) in sets.items()

@@ -34,7 +34,8 @@ def train(context: Context, scenarios: Manifest) -> Manifest:
         "four_bit": recipe.model.load_in_4bit,
         "scenarios": scenarios.digest_under(TRAIN),
         "seed": recipe.seed,
-        "grammar": recipe.decoding.grammar,
+        "decoding": recipe.decoding.model_dump(),
+        "seats": recipe.env.model_dump(mode="json", include={"roles", "others"}),
         # A lower budget after running out of memory must find the same checkpoints.
         "compute": recipe.compute.model_dump(exclude={"token_budget"}),
         "train": recipe.train.model_dump(mode="json", exclude={"checkpoint_every"}),
@@ -74,7 +75,7 @@ def _warm_start(context: Context, scenarios: Manifest, inputs: Mapping[str, Any]
             learner.save(folder)
 
     read = {"warm_start_steps", "warm_start_from", "warm_start_learning_rate", "scenarios_per_step", "lora"}
-    warm_inputs = {**inputs, "grammar": None, "train": settings.model_dump(mode="json", include=read)}
+    warm_inputs = {**inputs, "train": settings.model_dump(mode="json", include=read)}
     return context.store.open(context.store.produce("warm-start", warm_inputs, build))
 
 

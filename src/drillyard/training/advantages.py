@@ -1,7 +1,7 @@
 """From returns to the advantage of each sampled turn."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
@@ -51,19 +51,20 @@ def group_advantages(groups: Sequence[Sequence[float | None]], scaling: Scaling)
     return advantages
 
 
-def build_batch(trajectories: Sequence[Trajectory], scaling: Scaling) -> Batch:
-    """Compare episodes within a scenario and role; every turn of a role carries its episode's advantage."""
+def build_batch(trajectories: Sequence[Trajectory], scaling: Scaling, seats: Container[str]) -> Batch:
+    """Compare episodes within a scenario and seat, and so within a role. Each turn carries its episode's advantage."""
     groups: dict[tuple[str, str], list[Trajectory]] = defaultdict(list)
     for trajectory in trajectories:
-        for role in dict.fromkeys(exchange.turn.role for exchange in trajectory.exchanges):
-            groups[trajectory.scenario.id, role].append(trajectory)
-    returns = [[trajectory.role_return(role) for trajectory in group] for (_, role), group in groups.items()]
+        for seat in dict.fromkeys(exchange.turn.seat for exchange in trajectory.exchanges):
+            if seat in seats:
+                groups[trajectory.scenario.id, seat].append(trajectory)
+    returns = [[trajectory.seat_return(seat) for trajectory in group] for (_, seat), group in groups.items()]
     examples = [
         Example(exchange.answer.row, advantage)
-        for ((_, role), group), advantages in zip(groups.items(), group_advantages(returns, scaling), strict=True)
+        for ((_, seat), group), advantages in zip(groups.items(), group_advantages(returns, scaling), strict=True)
         for trajectory, advantage in zip(group, advantages, strict=True)
         for exchange in trajectory.exchanges
-        if exchange.turn.role == role and exchange.answer.row
+        if exchange.turn.seat == seat and exchange.answer.row
     ]
     flat_share = fmean(map(is_flat, returns)) if returns else 1.0
     return Batch(examples, flat_share, sum(value is None for group in returns for value in group))

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from drillyard.envs import Environment, Scenario
-from drillyard.models.policy import ModelPolicy
+from drillyard.models.policy import model_policy
 from drillyard.progress import Advance, progress
 from drillyard.rollout.loop import play
 from drillyard.rollout.records import transcript
@@ -62,15 +62,14 @@ class GrpoRun(TrainerCallback):
         train, seed = self._recipe.train, self._recipe.seed
         self._started = time.perf_counter()
         chosen = step_scenarios(self._scenarios, train.scenarios_per_step, seed, step)
-        policy = ModelPolicy(
-            self._learner.engine,
-            self._learner.chat,
-            train.max_new_tokens,
-            self._recipe.decoding.grammar,
-            train.trl.temperature,
+        policy = model_policy(self._learner.engine, self._learner.chat, self._recipe, temperature=train.trl.temperature)
+        every_seat = self._recipe.env.others == "model"
+        played = play(
+            self._env, policy, chosen, seed=derive_seed(seed, step), samples=train.group_size, every_seat=every_seat
         )
-        played = play(self._env, policy, chosen, seed=derive_seed(seed, step), samples=train.group_size)
-        batch = build_batch(played, train.trl.scale_rewards)
+        roles = self._recipe.env.roles
+        seats = {seat for seat, role in self._env.seats.items() if roles is None or role in roles}
+        batch = build_batch(played, train.trl.scale_rewards, seats)
         self._metrics = rollout_metrics(played, batch) | {"sample_seconds": time.perf_counter() - self._started}
         self._samples = [transcript(trajectory) for trajectory in played[:2]]
         return batch.examples
@@ -105,6 +104,8 @@ def rollout_metrics(played: Sequence[Trajectory], batch: Batch) -> dict[str, flo
         "reward": [trajectory.total for trajectory in played if trajectory.total is not None],
         "completion_tokens": [len(row.sampled) for row in rows],
         "truncated_rate": [not row.finished for row in rows],
+        "out_of_turns_rate": [trajectory.ran_out_of == "turns" for trajectory in played],
+        "out_of_context_rate": [trajectory.ran_out_of == "context" for trajectory in played],
     }
     for trajectory in played:
         for name, value in trajectory.parts.items():

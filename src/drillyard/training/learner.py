@@ -22,7 +22,7 @@ class Learner(AbstractContextManager["Learner"]):
     def __init__(self, recipe: Recipe, base: Path, weights: Path | None = None) -> None:
         self.recipe = recipe
         self.hardware = choose_hardware(recipe.compute)
-        self.chat = Chat(base)
+        self.chat = Chat(base, recipe.decoding)
         self.engine = build_engine(_load(recipe, base, self.hardware, weights), self.chat, recipe.compute)
 
     def __exit__(self, *_: object) -> None:

@@ -15,7 +15,7 @@ from trl.trainer.utils import use_adapter
 
 from drillyard.engine.base import Engine, Scores
 from drillyard.models.hardware import Hardware
-from drillyard.recipe.settings import TrainSettings
+from drillyard.recipe.training import TrainSettings
 from drillyard.training.advantages import Example
 
 #: The examples of an optimiser step, given its number (from 1).

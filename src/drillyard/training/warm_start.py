@@ -8,7 +8,7 @@ from drillyard.engine.base import Engine
 from drillyard.envs import Environment, Scenario, Script
 from drillyard.models.chat import Chat
 from drillyard.progress import progress
-from drillyard.recipe.settings import TrainSettings
+from drillyard.recipe.training import TrainSettings
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy
 from drillyard.seeds import derive_seed
@@ -38,7 +38,7 @@ def warm_start(
             shown = play(
                 env, ScriptedPolicy(teacher), chosen, seed=derive_seed(seed, "warm", step), samples=ANSWERS_PER_SCENARIO
             )
-            rows = [chat.demonstration(e.turn.messages, e.answer.text) for t in shown for e in t.exchanges]
+            rows = [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.exchanges]
             tokens = sum(len(row.sampled) for row in rows)
             losses.append(0.0)
             for indices in engine.batches(rows):

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo install servers lint test bench image pipeline
+
+demo: .venv/.installed
+	$(BIN)/drillyard run logiflow-quick $(ARGS)
+
+install: .venv/.installed
+
+servers: .servers/.installed
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint servers
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+bench: .venv/.installed
+	$(BIN)/python benchmarks/step_speed.py $(ARGS)
+
+image:
+	docker/build.sh $(ARGS)
+
+pipeline: .venv/.installed
+	$(BIN)/python -m pipelines.compile
+
+# PyTorch goes first, so that a build chosen for this machine stays.
+.venv/.installed: pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev-installed: .venv/.installed
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+.servers/.installed: tests/servers.yaml
+	@command -v micromamba >/dev/null || { echo "The tests' servers are installed with micromamba; put it on PATH."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.servers --file $<
+	touch $@

@@ -1,0 +1,5 @@
+"""The commands that send runs to Kubeflow."""
+
+import typer
+
+commands = typer.Typer()

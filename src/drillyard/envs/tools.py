@@ -1,0 +1,54 @@
+"""Tool calls as environments see them: a JSON list of `{"name": ..., "arguments": {...}}`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from drillyard.envs.actions import InvalidActionError, object_schema, parse_json
+from drillyard.envs.protocol import Message, Schema, Tool
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Mapping[str, Any]
+
+
+def calls_schema(tools: Sequence[Tool], max_calls: int) -> Schema:
+    """The schema of a turn that may call these tools."""
+    call = {"anyOf": [object_schema(name={"const": tool.name}, arguments=tool.parameters) for tool in tools]}
+    return {"type": "array", "items": call, "minItems": 1, "maxItems": max_calls}
+
+
+def calls_text(calls: Sequence[Call]) -> str:
+    return json.dumps([{"name": call.name, "arguments": call.arguments} for call in calls])
+
+
+def parse_calls(text: str, tools: Sequence[Tool], max_calls: int) -> list[Call]:
+    """All of a turn's calls or none. The values of the arguments are for the tool to judge."""
+    parsed = parse_json(text)
+    listed = parsed if isinstance(parsed, list) else [parsed]
+    if not 1 <= len(listed) <= max_calls:
+        raise InvalidActionError(f"a turn takes 1 to {max_calls} tool calls")
+    names = [tool.name for tool in tools]
+    for call in listed:
+        if not isinstance(call, dict) or not isinstance(call.get("arguments"), dict) or "name" not in call:
+            raise InvalidActionError("a tool call needs a name and an object of arguments")
+        if call["name"] not in names:
+            raise InvalidActionError(f"the tools are {', '.join(names)}")
+    return [Call(call["name"], call["arguments"]) for call in listed]
+
+
+def call_messages(calls: Sequence[Call], results: Sequence[str]) -> list[Message]:
+    """A turn's calls and their results, as they enter the conversation."""
+    listed = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls]
+    return [
+        {"role": "assistant", "content": "", "tool_calls": listed},
+        *({"role": "tool", "name": call.name, "content": result} for call, result in zip(calls, results, strict=True)),
+    ]
+
+
+def refusal_messages(text: str, note: str) -> list[Message]:
+    """An answer that held no usable call, and the reason, as they enter the conversation."""
+    return [{"role": "assistant", "content": text}, {"role": "user", "content": f"Invalid: {note}."}]
