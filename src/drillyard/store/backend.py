@@ -1,7 +1,10 @@
 """What the store needs from a place that holds bytes."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
+
+CHUNK_BYTES = 1024**2
 
 
 class Backend(Protocol):
@@ -11,6 +14,9 @@ class Backend(Protocol):
         """A path or URI to show to the user."""
 
     def read(self, key: str) -> bytes | None: ...
+
+    def stream(self, key: str) -> Iterator[bytes]:
+        """The stored bytes in pieces, never those of a local copy. Raises FileNotFoundError."""
 
     def write(self, key: str, data: bytes) -> None: ...
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from drillyard.store.backend import CHUNK_BYTES
+
 _PARTIAL = ".partial"
 
 
@@ -22,6 +24,11 @@ class LocalBackend:
             return (self._root / key).read_bytes()
         except FileNotFoundError:
             return None
+
+    def stream(self, key: str) -> Iterator[bytes]:
+        with (self._root / key).open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
 
     def write(self, key: str, data: bytes) -> None:
         with self._draft(key) as draft:

@@ -1,5 +1,6 @@
 """Computations stored under a key made from their inputs."""
 
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -88,6 +89,17 @@ class Store:
                 )
         return self.backend.mirror(f"{manifest.folder}/{part}")
 
+    def measure(self, key: str) -> FileEntry | None:
+        """The digest and size of what the store itself holds, read without a local copy."""
+        digest, size = hashlib.sha256(), 0
+        try:
+            for chunk in self.backend.stream(key):
+                digest.update(chunk)
+                size += len(chunk)
+        except FileNotFoundError:
+            return None
+        return FileEntry(sha256=digest.hexdigest(), size=size)
+
     def remove(self, kind: str, key: str) -> None:
         self.backend.delete(_manifest_key(kind, key))
         for leftover in self.backend.keys(f"{kind}/{key}"):
@@ -110,7 +122,12 @@ def _manifest_key(kind: str, key: str) -> str:
 
 
 def open_store(location: str | None, home: Path) -> Store:
+    if location and location.startswith("s3://"):
+        from drillyard.store.s3 import S3Backend
+
+        return Store(S3Backend(location, home / "copies"), home / "scratch")
     if location and "://" in location:
-        raise InputError(f"DRILLYARD_STORE starts with {location.partition('://')[0]}://. Use a folder.")
+        scheme = location.partition("://")[0]
+        raise InputError(f"DRILLYARD_STORE starts with {scheme}://. Use a folder, or s3://bucket/prefix.")
     root = Path(location).expanduser().resolve() if location else home / "store"
     return Store(LocalBackend(root), home / "scratch")
