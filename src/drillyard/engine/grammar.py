@@ -1,6 +1,5 @@
-"""Which tokens keep an answer within its JSON schema."""
+"""Which tokens keep an answer within its grammar."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -8,14 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from llguidance import LLMatcher
-from llguidance.hf import from_tokenizer
 from torch import Tensor
 
+from drillyard.dialect.grammar import json_grammar, vocabulary
 from drillyard.engine.rows import Allowed
 from drillyard.errors import InputError
-
-# One spelling, that of json.dumps: most tokens are then forced, and an answer cannot trail off in whitespace.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Cursor:
@@ -39,17 +35,19 @@ class Grammars:
         self._vocabulary_size = vocabulary_size
         self._compiled = lru_cache(256)(self._compile)
 
-    def cursor(self, schema: Mapping[str, Any]) -> Cursor:
-        return Cursor(self._compiled(json.dumps(schema)).deep_copy())
+    @staticmethod
+    def source(schema: Mapping[str, Any] | str) -> str:
+        """The llguidance grammar of a prompt's `schema`."""
+        return schema if isinstance(schema, str) else json_grammar(schema)
+
+    def cursor(self, schema: Mapping[str, Any] | str) -> Cursor:
+        return Cursor(self._compiled(self.source(schema)).deep_copy())
 
     @cached_property
     def _vocabulary(self) -> Any:
-        # The first stop token alone ends a constrained answer, so that ending is no choice to learn.
-        size = max(self._vocabulary_size, len(self._tokenizer))
-        return from_tokenizer(self._tokenizer, n_vocab=size, eos_token=self._stop_ids[0])
+        return vocabulary(self._tokenizer, self._stop_ids, self._vocabulary_size)
 
-    def _compile(self, schema: str) -> Any:
-        grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
+    def _compile(self, grammar: str) -> Any:
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         if matcher.is_error():
             raise InputError(

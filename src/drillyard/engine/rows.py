@@ -18,7 +18,8 @@ class Prompt:
     context: tuple[int, ...]
     max_new_tokens: int
     seed: int = 0
-    schema: Mapping[str, Any] | None = None
+    #: What the answer must satisfy: a JSON schema, or the source of an llguidance grammar.
+    schema: Mapping[str, Any] | str | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from drillyard.engine.base import Engine
-from drillyard.engine.rows import Prompt
+from drillyard.engine.rows import Prompt, Row
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe import Recipe
@@ -28,15 +28,32 @@ class ModelPolicy:
     temperature: float = 0.0
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        rows = self.engine.sample([self._prompt(request) for request in requests], self.temperature)
-        return [Answer(self.chat.text(row), row) for row in rows]
+        prompts = [self._prompt(request) for request in requests]
+        rows = iter(self.engine.sample([prompt for prompt in prompts if prompt], self.temperature))
+        return [
+            self.chat.answer(request.turn, next(rows)) if prompt else Answer("", out_of_context=True)
+            for request, prompt in zip(requests, prompts, strict=True)
+        ]
 
-    def _prompt(self, request: Request) -> Prompt:
-        context = self.chat.context(request.turn.messages)
-        limit = getattr(self.engine.model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and len(context) + self.max_new_tokens > limit:
-            raise InputError(
-                f"A prompt of {len(context)} tokens and train.max_new_tokens of {self.max_new_tokens} exceed the "
-                f"model's limit of {limit}. Shorten one of them, or use another model."
-            )
-        return Prompt(context, self.max_new_tokens, request.seed, request.turn.schema if self.grammar else None)
+    def _prompt(self, request: Request) -> Prompt | None:
+        """None when the conversation has outgrown the context."""
+        turn, limit = request.turn, self.chat.context_limit
+        # Greedy play is what gets judged, so it sees what a server would: text, tokenised afresh.
+        context = self.chat.context(turn.messages, turn.tools, _last_row(request) if self.temperature else None)
+        new_tokens = self.chat.preamble_tokens + self.max_new_tokens
+        if limit is None or len(context) + new_tokens <= limit:
+            return Prompt(context, new_tokens, request.seed, self.chat.grammar(turn, constrained=self.grammar))
+        if request.history:
+            return None
+        by_recipe = limit == self.chat.decoding.max_context_tokens
+        raise InputError(
+            f"A first prompt of {len(context)} tokens and an answer of up to {new_tokens} exceed "
+            f"{'decoding.max_context_tokens' if by_recipe else 'the context of the model'}, which is {limit}. "
+            "Shorten the prompt, lower train.max_new_tokens or decoding.reasoning_tokens, "
+            f"or {'raise that limit' if by_recipe else 'use another model'}."
+        )
+
+
+def _last_row(request: Request) -> Row | None:
+    own = (exchange for exchange in reversed(request.history) if exchange.turn.seat == request.turn.seat)
+    return next((exchange.answer.row for exchange in own), None)

@@ -1,0 +1,52 @@
+"""Grammars as llguidance reads them."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+
+from .template import Template
+
+Schema = Mapping[str, Any]
+
+# One spelling, that of json.dumps: most tokens are then forced, and an answer cannot trail off in whitespace.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def vocabulary(tokenizer: Any, stop_ids: Sequence[int], size: int) -> Any:
+    # The first stop token alone ends a constrained answer, so that ending is no choice to learn.
+    return from_tokenizer(tokenizer, n_vocab=max(size, len(tokenizer)), eos_token=stop_ids[0])
+
+
+def json_grammar(schema: Schema) -> str:
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=JSON_STYLE)
+
+
+def lark_grammar(expression: str) -> str:
+    return LLMatcher.grammar_from_lark(f"start: {expression}")
+
+
+def json_value(schema: Schema) -> str:
+    return f"%json {json.dumps({'x-guidance': JSON_STYLE, **schema})}"
+
+
+def literal(text: str, template: Template) -> str:
+    """Text of the template's own, with its control tokens as tokens."""
+    return " ".join(
+        exact_tokens([template.controls[piece]]) if piece in template.controls else quoted(piece)
+        for piece in template.split(text)
+    )
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def exact_tokens(tokens: Iterable[int]) -> str:
+    return " ".join(f"<[{token}]>" for token in tokens)
+
+
+def any_token_but(tokens: Iterable[int]) -> str:
+    return f"<[^{','.join(map(str, sorted(set(tokens))))}]>"

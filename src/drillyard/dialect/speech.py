@@ -1,0 +1,87 @@
+"""From a conversation to the tokens and grammar of a prompt, and from sampled tokens to an action."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from .grammar import Schema, any_token_but, json_grammar, json_value, lark_grammar
+from .messages import instruct, normalise, read_calls, to_json
+from .native import NativeCalls, find_native_calls
+from .plain import spell_out
+from .reasoning import Reasoning, set_block
+from .template import Template
+
+
+@dataclass(frozen=True)
+class Reading:
+    #: Tool calls are plain JSON here. An answer that cannot be read is left as it was written.
+    action: str
+    reasoning: str
+
+
+class Dialect:
+    """Wherever it takes tools, each is a mapping of name, description and parameters."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Sequence[int], *, reasoning_tokens: int, plain_tools: bool) -> None:
+        self.template = Template(tokenizer)
+        self._stop_ids = stop_ids
+        self._plain_tools = plain_tools
+        self._reasoning = Reasoning(self.template, stop_ids, reasoning_tokens) if reasoning_tokens else None
+        #: The most tokens that an answer can spend before its action.
+        self.preamble_tokens = reasoning_tokens + len(self._reasoning.ending) if self._reasoning else 0
+
+    @cached_property
+    def native(self) -> NativeCalls | None:
+        return None if self._plain_tools else find_native_calls(self.template)
+
+    def context(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Schema] = (), earlier: Sequence[int] = ()
+    ) -> tuple[int, ...]:
+        """`earlier` is a previous context and answer. Its ids are kept if the template keeps their text."""
+        conversation = normalise(messages)
+        uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in conversation)
+        if uses_tools and not self.native:
+            conversation, tools = spell_out(conversation, tools), ()
+        if self._reasoning and self._reasoning.instruction:
+            conversation = instruct(conversation, self._reasoning.instruction)
+        thinking = self._reasoning is not None
+        text = set_block(self.template.render(conversation, tools, thinking=thinking), thinking=thinking)
+        if earlier and text.startswith(kept := self.template.decode(earlier := self._without_stop(earlier))):
+            return (*earlier, *self.template.encode(text[len(kept) :]))
+        return self.template.encode(text)
+
+    def grammar(self, schema: Schema | None, tools: Sequence[Schema] = ()) -> str | None:
+        """Without a schema, only the reasoning is held to its form and budget."""
+        thought = self._reasoning.expression if self._reasoning else ""
+        if schema is None:
+            return lark_grammar(f"{thought} {any_token_but(self._stop_ids[:1])}*") if thought else None
+        if tools and self.native:
+            return lark_grammar(f"{thought} {self.native.expression(schema)}")
+        return lark_grammar(f"{thought} {json_value(schema)}") if thought else json_grammar(schema)
+
+    def read(self, sampled: Sequence[int], tools: Sequence[Schema] = ()) -> Reading:
+        tokens = self._without_stop(sampled)
+        thought, action = self._reasoning.split(tokens) if self._reasoning else ((), tokens)
+        reasoning, text = self.template.decode(thought).strip(), self.template.decode(action)
+        if tools and self.native and (found := self.native.read(text)):
+            return Reading(to_json(found[1]), f"{reasoning}\n{found[0]}".strip())
+        return Reading(text, reasoning)
+
+    def write(self, action: str, tools: Sequence[Schema] = ()) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The tokens of an empty thought, if the model reasons, and those of the action as the model would write it."""
+        calls = read_calls(action) if tools else None
+        if calls and self.native:
+            text = self.native.write(calls)
+        else:
+            text = self.template.shield(to_json(calls) if calls else action)
+        return self._reasoning.ending if self._reasoning else (), (*self.template.encode(text), self._stop_ids[0])
+
+    def _without_stop(self, tokens: Sequence[int]) -> Sequence[int]:
+        return tokens[:-1] if tokens and tokens[-1] in self._stop_ids else tokens
+
+
+def context_limit(config: Any, max_context_tokens: int | None) -> int | None:
+    """The model's own limit or the recipe's, whichever is lower."""
+    limits = (getattr(config.get_text_config(), "max_position_embeddings", None), max_context_tokens)
+    return min(filter(None, limits), default=None)

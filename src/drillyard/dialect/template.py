@@ -1,0 +1,67 @@
+"""A chat template and its tokenizer, kept from taking anybody's text for a control token."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from .errors import DialectError
+
+# A noncharacter. Text is tokenised in pieces that end here, so no token can span it.
+_CUT = "\ufdd0"
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        source = str(tokenizer.chat_template)
+        #: By their text. Qwen's <tool_call> and <think> steer the model, yet are not marked as special.
+        self.controls: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if len(token.content.strip()) > 1
+            and (token.special or (token.content[0] in "<[" and token.content in source))
+        }
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def render(
+        self, messages: Sequence[Any], tools: Sequence[Any] = (), *, prompt: bool = True, thinking: bool = False
+    ) -> str:
+        listed = [{"type": "function", "function": tool} for tool in tools]
+        try:
+            return self.tokenizer.apply_chat_template(
+                self.shield(messages),
+                tools=self.shield(listed) or None,
+                add_generation_prompt=prompt,
+                enable_thinking=thinking,
+                tokenize=False,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise DialectError(
+                f"The model's chat template refuses the conversation: {error}. "
+                "Change the messages, or use another model."
+            ) from error
+
+    def shield(self, value: Any) -> Any:
+        """A copy in which whatever spells a control token will be encoded as ordinary text."""
+        if isinstance(value, str):
+            while self._control.search(value):  # Control tokens can overlap.
+                value = self._control.sub(lambda found: found[0][0] + _CUT + found[0][1:], value)
+            return value
+        if isinstance(value, Mapping):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        return [self.shield(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def split(self, text: str) -> list[str]:
+        """Control tokens, and the text between them."""
+        return [piece for piece in self._control.split(text) if piece]
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        # JSON can spell a lone surrogate, which no tokenizer takes.
+        pieces = text.encode(errors="replace").decode().split(_CUT)
+        return tuple(token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
