@@ -1,0 +1,161 @@
+"""The cluster file: what the pods of a run get, and one owner's schedules."""
+
+import os
+import re
+from collections import Counter
+from math import ceil
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator
+
+from drillyard.cluster.cron import kubeflow_cron
+from drillyard.errors import InputError, blaming, redact
+from drillyard.recipe.section import Real, Section, Texts, Whole
+from drillyard.recipe.validation import validate
+from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
+
+OLDEST_PIPELINES = (2, 5)
+_CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SIGNING_KEY|WEBHOOK_URL)$", re.IGNORECASE)
+#: Each of these settings reaches the pods as this variable, and defaults to its value on the sending machine.
+_SERVICES = {"store": "DRILLYARD_STORE", "tracking_uri": "MLFLOW_TRACKING_URI", "s3_endpoint": "AWS_ENDPOINT_URL"}
+
+
+def _like(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
+
+
+# Kubeflow names a Secret's volume after the Secret, and a volume's name has no dots.
+Label = Annotated[str, _like(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "it may hold up to 63 of a-z, 0-9 and -.")]
+ObjectName = Annotated[str, _like(r"[a-z0-9][a-z0-9.-]{0,252}", "a Kubernetes name holds only a-z, 0-9, - and dots.")]
+Name = Annotated[str, _like(r"\w[\w./-]{0,119}", "it may hold up to 120 letters, digits, dots, /, - and _.")]
+Bytes = Annotated[str, _like(r"[1-9]\d{0,6}(\.\d+)?[MGT]i?", "it needs a number and a unit, such as 512Mi or 16Gi.")]
+Cores = Annotated[str, _like(r"\d{1,4}(\.\d{1,3})?|\d{1,6}m", "it should be a count of cores, such as 4 or 500m.")]
+Image = Annotated[str, _like(r"\w[\w./:@-]*", "it should be an image, such as example.com/drillyard:0.1.0-cuda.")]
+Variable = Annotated[str, _like(r"[A-Za-z_]\w*", "that is no name for an environment variable.")]
+
+
+class Toleration(Section):
+    key: str | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: str | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    tolerationSeconds: Whole | None = None
+
+
+class Pods(Section):
+    """What a run's pods get. A schedule may set any of it for itself."""
+
+    image: Image | None = None
+    image_pull_secrets: tuple[ObjectName, ...] = ()
+    service_account: ObjectName | None = None
+    #: Each of its keys becomes an environment variable.
+    secret: Label | None = None
+    store: str | None = None
+    tracking_uri: str | None = None
+    s3_endpoint: str | None = None
+    environment: dict[Variable, str] = {}
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+    accelerator_type: Name = "nvidia.com/gpu"
+    #: For training, on each node. The other steps that run a model take one.
+    accelerator_count: Whole = Field(1, ge=0, le=64)
+    node_selector: dict[str, str] = {}
+    tolerations: tuple[Toleration, ...] = ()
+    nodes: Whole = Field(1, ge=1, le=256)
+    training_runtime: ObjectName = "torch-distributed"
+
+    model_billions: Real = Field(2, gt=0, le=2000)
+    cpu: Cores = "2"
+    memory: Bytes | None = None
+    disk: Bytes | None = None
+    storage_class: ObjectName | None = None
+    shared_memory: Bytes | None = "2Gi"
+    retries: Whole = Field(3, ge=0, le=100)
+    deadline_hours: Real = Field(23, ge=0.1, le=24 * 365)
+
+    def overridden_by(self, other: "Pods") -> Self:
+        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set & _POD_KEYS})
+
+    @property
+    def memory_request(self) -> str:
+        """A merge holds the weights in 32 bits, and each training process loads its own 16-bit copy."""
+        return self.memory or f"{ceil(4 + self.model_billions * max(6, 2 * self.accelerator_count))}Gi"
+
+    @property
+    def disk_request(self) -> str:
+        """Room for the base, the merged model, MLflow's copy of it, the champion and a checkpoint."""
+        return self.disk or f"{ceil(10 + 12 * self.model_billions)}Gi"
+
+    @property
+    def deadline_seconds(self) -> int:
+        return round(self.deadline_hours * 3600)
+
+    def variables(self) -> dict[str, str]:
+        """The environment of every task. It is visible in Kubeflow, so credentials are refused."""
+        found = {name: os.environ[name] for name in _SERVICES.values() if os.environ.get(name)} | self.environment
+        found |= {name: getattr(self, key) for key, name in _SERVICES.items() if getattr(self, key)}
+        for name, value in found.items():
+            if _CREDENTIAL.search(name) or redact(value) != value:
+                raise InputError(
+                    f"{name} holds a credential, and a run's parameters are visible in Kubeflow. Put it in the Secret "
+                    "that `secret` names; for MLflow, as MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+                )
+        if not found.get("DRILLYARD_STORE", "").startswith("s3://"):
+            raise InputError("Pods share no disk. Set store, or DRILLYARD_STORE, to s3://bucket/prefix.")
+        if not found.get("MLFLOW_TRACKING_URI", "").startswith(("http://", "https://")):
+            raise InputError(
+                "Pods need an MLflow server. Set tracking_uri, or MLFLOW_TRACKING_URI, to its http(s) URL."
+            )
+        return found
+
+
+_POD_KEYS = set(Pods.model_fields)
+
+
+class Schedule(Pods):
+    name: Name
+    #: A built-in name, or a path from the cluster file's folder.
+    recipe: str = Field(min_length=1)
+    cron: str
+    overrides: Texts = ()
+
+    @field_validator("cron")
+    @classmethod
+    def _can_fire(cls, cron: str) -> str:
+        kubeflow_cron(cron)
+        return cron
+
+
+class ClusterFile(Pods):
+    version: Literal[1] = 1
+    #: `schedule --sync` changes and removes only the schedules that carry this name.
+    owner: Name | None = None
+    #: The release of Kubeflow Pipelines, where its server does not tell.
+    pipelines_version: Annotated[str, _like(r"\d+\.\d+\.\d+", "it needs three parts, such as 2.18.0.")] | None = None
+    schedules: tuple[Schedule, ...] = ()
+
+
+def load_cluster_file(path: Path | None, overrides: dict[str, Any] | None = None) -> ClusterFile:
+    """Without a path, the defaults."""
+    data: Any = {}
+    if path:
+        try:
+            with path.open("rb") as file:
+                data = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        if not isinstance(data, dict):
+            raise InputError(f"{path} holds no settings. Write `key: value` lines, such as `image: ...`.")
+    with blaming(str(path or "The command line")):
+        settings = validate(ClusterFile, data | (overrides or {}))
+        for name, count in Counter(schedule.name for schedule in settings.schedules).items():
+            if count > 1:
+                raise InputError(f"{count} schedules are named {name}. Give each its own name.")
+    return settings
