@@ -1,6 +1,7 @@
 """One suite for a folder and for S3."""
 
 import hashlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -49,6 +50,12 @@ def test_a_listing_holds_the_folder_and_not_its_namesakes(store):
     assert store.backend.keys("runs/1") == ["runs/1/a/deep", "runs/1/b"]
     assert store.backend.keys("") == ["runs/1/a/deep", "runs/1/b", "runs/10/a"]
     assert store.backend.keys("nothing") == []
+
+
+def test_a_listing_tells_sizes_and_times(store):
+    store.backend.write("a/b", b"four")
+    ((key, (size, changed)),) = store.backend.listing("a").items()
+    assert (key, size, changed) == ("a/b", 4, pytest.approx(time.time(), abs=3000))
 
 
 def test_one_of_many_racing_writers_wins(store):

@@ -26,6 +26,9 @@ class Backend(Protocol):
     def keys(self, folder: str) -> list[str]:
         """Every key below the folder, sorted."""
 
+    def listing(self, folder: str) -> dict[str, tuple[int, float]]:
+        """Every key below the folder, with its bytes and the time of its last change in epoch seconds."""
+
     def delete(self, key: str) -> None: ...
 
     def take(self, key: str, file: Path) -> None:

@@ -53,6 +53,14 @@ class LocalBackend:
             if not name.endswith(_PARTIAL)
         )
 
+    def listing(self, folder: str) -> dict[str, tuple[int, float]]:
+        found = {}
+        for key in self.keys(folder):
+            with suppress(FileNotFoundError):
+                status = (self._root / key).stat()
+                found[key] = status.st_size, status.st_mtime
+        return found
+
     def delete(self, key: str) -> None:
         (self._root / key).unlink(missing_ok=True)
         with suppress(OSError):

@@ -83,13 +83,18 @@ class S3Backend:
         return self._patiently(key, put)
 
     def keys(self, folder: str) -> list[str]:
-        def listing() -> list[str]:
-            prefix = self._prefix + (f"{folder.rstrip('/')}/" if folder else "")
-            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
-            return [entry["Key"].removeprefix(self._prefix) for page in pages for entry in page.get("Contents", ())]
+        return sorted(self.listing(folder))
 
-        # Consoles and some servers keep empty objects that stand for folders.
-        return sorted(key for key in self._patiently(folder, listing) if key and not key.endswith("/"))
+    def listing(self, folder: str) -> dict[str, tuple[int, float]]:
+        prefix = self._prefix + (f"{folder.rstrip('/')}/" if folder else "")
+        paginate = partial(self._client.get_paginator("list_objects_v2").paginate, Bucket=self._bucket, Prefix=prefix)
+        return {
+            entry["Key"].removeprefix(self._prefix): (entry["Size"], entry["LastModified"].timestamp())
+            for page in self._patiently(folder, lambda: list(paginate()))
+            for entry in page.get("Contents", ())
+            # Consoles and some servers keep empty objects that stand for folders.
+            if not entry["Key"].endswith("/")
+        }
 
     def delete(self, key: str) -> None:
         self._patiently(key, partial(self._client.delete_object, **self._address(key)))

@@ -28,6 +28,8 @@ class Store:
         self._scratch = scratch
         #: How many computations this process has had to run.
         self.computed = 0
+        #: Hears the kind and key of each result before it is looked up or saved.
+        self.on_use: Callable[[str, str], None] = lambda kind, key: None
 
     def produce(self, kind: str, inputs: Mapping[str, Any], build: Callable[[Path], object]) -> Manifest:
         """The stored result for these inputs, or else the files that `build` writes into an empty folder."""
@@ -42,6 +44,7 @@ class Store:
 
     def save(self, kind: str, key: str, inputs: Mapping[str, Any], folder: Path, seconds: float = 0.0) -> Manifest:
         """Takes the folder's files. The manifest goes last, so a result is either whole or absent."""
+        self.on_use(kind, key)
         manifest = Manifest(
             kind=kind,
             key=key,
@@ -60,6 +63,7 @@ class Store:
 
     def find(self, kind: str, key: str) -> Manifest | None:
         """A result whose files have been deleted counts as absent."""
+        self.on_use(kind, key)
         manifest = self.read(Manifest, _manifest_key(kind, key))
         if manifest is None:
             return None
