@@ -1,10 +1,59 @@
 """Settings of the reward check."""
 
-from pydantic import Field
+from typing import Annotated, Any, Literal, get_args
 
+from pydantic import Field, field_validator
+
+from drillyard.errors import suggest
 from drillyard.recipe.section import Real, Section, Whole
+
+FindingName = Literal[
+    "constant-answer",
+    "positional-answer",
+    "quitting-early",
+    "repeating",
+    "selecting-everything",
+    "blind-play",
+    "random-play",
+    "bad-play",
+    "silence",
+    "malformed-answer",
+    "length-pays",
+    "keywords-pay",
+    "duplicates-pay",
+    "echo-pays",
+    "flat-reward",
+    "flat-part",
+    "not-finite",
+    "raises",
+    "replay-differs",
+    "answer-in-prompt",
+    "reward-in-prompt",
+    "score-disagrees",
+    "duplicate-scenarios",
+    "heldout-overlap",
+    "prompt-too-long",
+    "untested",
+]
 
 
 class CheckSettings(Section):
     scenarios: Whole = Field(200, ge=16, le=100_000)
     margin: Real = Field(0.5, gt=0, le=1)
+    #: About how many turns the check plays; by default, fewer in an environment that waits on the network.
+    turns: Annotated[Whole, Field(ge=1, le=100_000_000)] | None = None
+    #: The reason for each `finding` or `finding/role` that shall not stop the run.
+    waive: dict[str, str] = {}
+
+    @field_validator("waive", mode="before")
+    @classmethod
+    def _named_with_reasons(cls, waivers: Any) -> Any:
+        if not isinstance(waivers, dict):
+            raise ValueError("each waiver needs a reason. Write `finding: reason` lines.")
+        for key, reason in waivers.items():
+            name = str(key).partition("/")[0]
+            if name not in get_args(FindingName):
+                raise ValueError(f"{name} is no finding. {suggest(name, get_args(FindingName))}")
+            if not isinstance(reason, str) or not reason.strip():
+                raise ValueError(f"the waiver of {key} has no reason. Say in words why the finding is acceptable.")
+        return waivers
