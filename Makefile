@@ -9,7 +9,7 @@ demo: .venv/.installed
 
 install: .venv/.installed
 
-servers: .servers/.installed
+servers: .servers/.installed .servers/vllm
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -43,4 +43,9 @@ pipeline: .venv/.installed
 .servers/.installed: tests/servers.yaml
 	@command -v micromamba >/dev/null || { echo "The tests' servers are installed with micromamba; put it on PATH."; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.servers --file $<
+	touch $@
+
+# vLLM runs only on a GPU, so the tests check Drillyard's calls against its source.
+.servers/vllm: .servers/.installed | .venv/.installed
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --constraint constraints.txt --dest $@ vllm
 	touch $@

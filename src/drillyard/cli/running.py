@@ -47,8 +47,9 @@ def _dry_run(source: str, overrides: list[str] | None, as_json: bool) -> dict[st
     from drillyard.models.base import pin_base
 
     try:
-        base = pin_base(context.recipe.model)
-        if base.kind == "hub":
+        # Pinning a base in S3 means downloading it.
+        base = None if context.recipe.model.base.startswith("s3://") else pin_base(context.recipe.model)
+        if base and base.kind == "hub":
             resolved["model"]["revision"] = base.revision
     except DrillyardError as error:
         if Path(context.recipe.model.base).is_absolute():

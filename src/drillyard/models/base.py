@@ -1,31 +1,18 @@
 """Pinning the base model, and bringing its files. Nothing here loads weights."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import BaseModel, ConfigDict
 
-from drillyard.errors import InputError, ServiceError
+from drillyard.errors import InputError
+from drillyard.models.files import folder_digest, folder_files, model_files, require_model_folder
+from drillyard.models.hub import hub_commit, hub_folder
 from drillyard.recipe.settings import ModelSettings
-from drillyard.store.manifest import FileEntry, digest_files
+from drillyard.store import Manifest, Store, open_store
+from drillyard.store.store import key_for
 
-_LICENCES = r"(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*"
-_TOKENIZER_FILES = (
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json|merges\.txt|vocab\.txt"
-    r"|[^/]+\.(model|tiktoken|jinja)|additional_chat_templates/[^/]+\.jinja"
-)
-#: What the merged model inherits unchanged.
-INHERITED_FILES = re.compile(f"{_TOKENIZER_FILES}|{_LICENCES}")
-_MODEL_FILES = re.compile(
-    rf"{INHERITED_FILES.pattern}|README\.md|(generation_)?config\.json|model[^/]*\.safetensors(\.index\.json)?"
-)
+_ARCHIVE = "base"
 
 
 class PinnedBase(BaseModel):
@@ -33,89 +20,76 @@ class PinnedBase(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["hub", "folder"]
+    kind: Literal["hub", "folder", "s3"]
     source: str
     revision: str
+    #: The store's copy, after which nothing reads `source` again.
+    archive: Manifest | None = None
 
 
-def model_files(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if _MODEL_FILES.fullmatch(name))
-
-
-def folder_files(folder: Path) -> list[str]:
-    paths = (path for pattern in ("*", "additional_chat_templates/*") for path in folder.glob(pattern))
-    return model_files(path.relative_to(folder).as_posix() for path in paths if path.is_file())
-
-
-def folder_digest(folder: Path) -> str:
-    return digest_files({name: FileEntry.of(folder / name) for name in folder_files(folder)})
-
-
-def pin_base(settings: ModelSettings) -> PinnedBase:
+def pin_base(settings: ModelSettings, store: Store | None = None) -> PinnedBase:
+    """A store that other machines share gets a copy of the files."""
     source = settings.base
+    if store and source.startswith("s3://"):
+        with store.scratch() as scratch:
+            folder = _download(source, scratch)
+            return _archived(PinnedBase(kind="s3", source=source, revision=folder_digest(folder)), store, folder)
     if Path(source).is_absolute():
         require_model_folder(Path(source), "model.base")
-        return PinnedBase(kind="folder", source=source, revision=folder_digest(Path(source)))
-    with _hub_errors(source, settings.revision):
-        # Unlike the API's listing, this falls back to the local cache when the Hub is out of reach.
-        config = Path(hub.hf_hub_download(source, "config.json", revision=settings.revision))
-    _require_plain_weights(config, f"model.base {source}")
-    return PinnedBase(kind="hub", source=source, revision=config.parent.name)
+        base = PinnedBase(kind="folder", source=source, revision=folder_digest(Path(source)))
+    elif store and store.find(_ARCHIVE, key_for({"revision": settings.revision})):
+        return _archived(PinnedBase(kind="hub", source=source, revision=settings.revision), store)
+    else:
+        base = PinnedBase(kind="hub", source=source, revision=hub_commit(source, settings.revision))
+    return _archived(base, store) if store and "://" in store.backend.locate("") else base
 
 
-def base_folder(base: PinnedBase) -> Path:
-    """The pinned files on this machine."""
-    if base.kind == "folder":
-        require_model_folder(Path(base.source), "model.base")
-        if folder_digest(Path(base.source)) != base.revision:
-            raise InputError(f"The files in {base.source} have changed since the run began. Start a new run.")
-        return Path(base.source)
-    with _hub_errors(base.source, base.revision):
-        disable_progress_bars()
-        patterns = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "model*.safetensors", "README.md"]
-        patterns += ["LICEN*", "NOTICE*", "USE_POLICY*"]
-        folder = Path(
-            hub.snapshot_download(
-                base.source, revision=base.revision, allow_patterns=patterns, ignore_patterns=["original/*", "onnx/*"]
-            )
-        )
-    require_model_folder(folder, f"model.base {base.source}")
-    return folder
+def base_folder(base: PinnedBase, store: Store | None = None, *, weights: bool = True) -> Path:
+    """The pinned files on this machine; without `weights`, at least the tokenizer and the configuration."""
+    if store and base.archive:
+        paths = {name: store.open(base.archive, name) for name in base.archive.files if weights or not _large(name)}
+        return paths["config.json"].parent
+    if base.kind == "hub":
+        return hub_folder(base.source, base.revision, weights=weights)
+    require_model_folder(Path(base.source), "model.base")
+    if weights and folder_digest(Path(base.source)) != base.revision:
+        raise InputError(f"The files in {base.source} have changed since the run began. Start a new run.")
+    return Path(base.source)
 
 
-def require_model_folder(folder: Path, setting: str) -> None:
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{setting}: {folder} is no folder with a config.json. Name a Hugging Face model folder.")
-    _require_plain_weights(folder / "config.json", f"{setting} {folder}")
-    if not any(folder.glob("model*.safetensors")):
-        raise InputError(f"{setting}: {folder} has no model.safetensors. Convert the weights with save_pretrained().")
+def tokenizer_folder(settings: ModelSettings) -> Path:
+    """The tokenizer and the configuration of a base that no run has pinned."""
+    if settings.base.startswith("s3://"):
+        raise InputError(f"model.base {settings.base} is read only by a run that trains.")
+    if Path(settings.base).is_absolute():
+        require_model_folder(Path(settings.base), "model.base")
+        return Path(settings.base)
+    return hub_folder(settings.base, hub_commit(settings.base, settings.revision), weights=False)
 
 
-def _require_plain_weights(config: Path, place: str) -> None:
-    try:
-        quantised = "quantization_config" in json.loads(config.read_bytes())
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{place}: its config.json is not a JSON object. Restore the file.") from error
-    if quantised:
-        raise InputError(
-            f"{place} is quantised, and merging into rounded weights loses the training. "
-            "Name its 16-bit original, and set model.load_in_4bit: true."
-        )
+def _large(name: str) -> bool:
+    return name.endswith(".safetensors")
 
 
-@contextmanager
-def _hub_errors(repo: str, revision: str) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.RevisionNotFoundError as error:
-        raise InputError(f"model.revision is {revision}, which {repo} lacks. Use a branch, tag or commit.") from error
-    except hub_errors.GatedRepoError as error:
-        raise InputError(f"model.base {repo} is gated. Accept its licence on the Hub, and set HF_TOKEN.") from error
-    except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if isinstance(error, hub_errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
-            raise InputError(
-                f"model.base is {repo}, which is neither a folder nor a model that the Hub will serve. Check the "
-                "spelling (such as HuggingFaceTB/SmolLM2-135M-Instruct), or set HF_TOKEN if it is private."
-            ) from error
-        raise ServiceError(f"The Hugging Face Hub is out of reach, and {repo} is not in the local cache.") from error
+def _archived(base: PinnedBase, store: Store, folder: Path | None = None) -> PinnedBase:
+    def link_files(target: Path) -> None:
+        origin = folder or base_folder(base)
+        for name in folder_files(origin):
+            (target / name).parent.mkdir(exist_ok=True)
+            (target / name).symlink_to((origin / name).resolve())
+
+    return base.model_copy(update={"archive": store.produce(_ARCHIVE, {"revision": base.revision}, link_files)})
+
+
+def _download(uri: str, scratch: Path) -> Path:
+    parent, _, name = uri.rstrip("/").rpartition("/")
+    if parent == "s3:/":
+        raise InputError(f"model.base is the bucket {uri}. Name a folder in it, such as s3://{name}/my-model.")
+    backend = open_store(parent, scratch).backend
+    files = model_files(key.removeprefix(f"{name}/") for key in backend.keys(name))
+    if "config.json" not in files:
+        raise InputError(f"model.base {uri} has no config.json. Name a Hugging Face model folder.")
+    for file in files:
+        backend.download(f"{name}/{file}")
+    require_model_folder(backend.mirror(name), f"model.base {uri}")
+    return backend.mirror(name)

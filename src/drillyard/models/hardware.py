@@ -1,6 +1,7 @@
 """Choosing the device and the precision."""
 
 import gc
+import os
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,8 @@ def choose_hardware(compute: ComputeSettings) -> Hardware:
         cause = "this build of PyTorch has no CUDA support" if torch.version.cuda is None else "no GPU is visible"
         raise InputError(f"compute.device is cuda, but {cause}. Fix that, or set compute.device: cpu.")
     device = "cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu"
+    if device == "cuda" and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if compute.precision != "auto":
         return Hardware(device, getattr(torch, compute.precision))
     if device == "cpu":
@@ -28,6 +31,15 @@ def choose_hardware(compute: ComputeSettings) -> Hardware:
         return Hardware(device, torch.bfloat16 if native else torch.float32)
     native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Hardware(device, torch.bfloat16 if native_bf16 else torch.float16)
+
+
+def count_processes(compute: ComputeSettings) -> int:
+    if choose_hardware(compute).device == "cpu":
+        return compute.processes or 1
+    gpus = torch.cuda.device_count()
+    if (compute.processes or 0) > gpus:
+        raise InputError(f"compute.processes is {compute.processes}, but {gpus} GPUs are visible. Lower it.")
+    return compute.processes or gpus
 
 
 def release_memory() -> None:

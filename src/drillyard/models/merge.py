@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from drillyard.errors import InputError, RefusalError
-from drillyard.models.base import INHERITED_FILES, folder_files
+from drillyard.models.files import INHERITED_FILES, folder_files
 from drillyard.models.loading import ADAPTER_CONFIG
 
 SHARD_BYTES = 2 * 1024**3

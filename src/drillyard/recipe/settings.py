@@ -34,6 +34,7 @@ class ModelSettings(Section):
 class ScenarioSettings(Section):
     train: Whole = Field(512, ge=1, le=1_000_000)
     heldout: Whole = Field(200, ge=1, le=1_000_000)
+    validation: Whole = Field(64, ge=1, le=1_000_000)
     start: Literal["middle", "beginning"] = "middle"
     horizon: Annotated[Whole, Field(ge=1)] | None = 1
 

@@ -1,6 +1,6 @@
 """Settings of training, and of the hardware that it runs on."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -45,7 +45,15 @@ class TrlSettings(Section):
     activation_checkpointing: bool = False
 
 
+class VllmSettings(Section):
+    #: A server that `vllm serve` runs; without one, vLLM shares each training GPU.
+    url: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
+    gpu_memory_utilization: Real = Field(0.3, gt=0, lt=1)
+    max_model_length: Annotated[Whole, Field(ge=1)] | None = None
+
+
 class TrainSettings(Section):
+    continue_from: Literal["champion"] | None = None
     warm_start_steps: Whole = Field(0, ge=0, le=1_000_000)
     warm_start_from: Literal["legal", "expert"] = "legal"
     warm_start_learning_rate: Real = Field(1e-3, gt=0, le=1)
@@ -57,6 +65,10 @@ class TrainSettings(Section):
     entropy_bonus: Real = Field(0.0, ge=0)
     max_flat_steps: Whole = Field(20, ge=1)
     checkpoint_every: Whole = Field(20, ge=1)
+    validate_every: Whole = Field(0, ge=0)
+    logged_rollouts: Whole = Field(2, ge=0)
+    tensorboard: bool = False
+    vllm: VllmSettings | None = None
     lora: LoraSettings | None = LoraSettings()
     trl: TrlSettings = TrlSettings()
 
@@ -73,3 +85,9 @@ class ComputeSettings(Section):
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     engine: Literal["tree", "plain"] = "tree"
     token_budget: Whole = Field(1024, ge=1)
+    #: Training processes on this machine; by default, one for each GPU.
+    processes: Annotated[Whole, Field(ge=1, le=64)] | None = None
+
+    def arithmetic(self) -> dict[str, str]:
+        """The settings that results depend on. The others only cut the same work differently."""
+        return self.model_dump(include={"device", "precision", "engine"})

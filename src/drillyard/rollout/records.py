@@ -1,5 +1,8 @@
 """Played episodes as JSON."""
 
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from drillyard.rollout.trajectory import Trajectory
@@ -10,6 +13,7 @@ def transcript(trajectory: Trajectory) -> dict[str, Any]:
         "scenario": trajectory.scenario.id,
         "return": trajectory.total,
         "parts": trajectory.parts,
+        "metrics": dict(trajectory.outcome.metrics),
         "ran_out_of": trajectory.ran_out_of,
         "turns": [
             {
@@ -22,3 +26,7 @@ def transcript(trajectory: Trajectory) -> dict[str, Any]:
             for exchange in trajectory.exchanges
         ],
     }
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from drillyard.errors import InputError, suggest
-from drillyard.models.base import folder_digest, require_model_folder
+from drillyard.models.files import folder_digest, require_model_folder
 from drillyard.rollout.policy import scripted_policies
 from drillyard.steps.check import check, read_report
 from drillyard.steps.context import Context

@@ -41,7 +41,10 @@ def resolve(recipe: Recipe, workspace: Workspace, *, needs_model: bool = True) -
     context = Context(plan, workspace, code_identity())
     _ = context.env  # A mistake in it is reported before the Hub is asked for anything.
     if needs_model:
-        context.plan = plan.model_copy(update={"base": pin_base(recipe.model)})
+        from drillyard.runs.parent import find_parent
+
+        parent, base = find_parent(recipe, workspace) or (None, pin_base(recipe.model, workspace.store))
+        context.plan = plan.model_copy(update={"base": base, "parent": parent})
     return context
 
 

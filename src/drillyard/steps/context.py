@@ -6,17 +6,33 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel, ConfigDict
+
 from drillyard.envs import Environment
 from drillyard.envs.catalogue import find_environment
 from drillyard.errors import InputError, suggest
-from drillyard.models.base import PinnedBase, base_folder
+from drillyard.models.base import PinnedBase, base_folder, tokenizer_folder
+from drillyard.models.files import folder_entries
 from drillyard.recipe import Recipe
 from drillyard.recipe.validation import validate
 from drillyard.store import Manifest, Store, open_store
-from drillyard.store.manifest import Record
+from drillyard.store.manifest import FileEntry, Record
 
 if TYPE_CHECKING:
     from drillyard.registry.versions import Registry
+
+
+class Parent(BaseModel):
+    """The registered version that a run continues from."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    version: int
+    digest: str
+    run_id: str
+    #: Holds its adapter, which is trained on; its merged weights have been rounded.
+    train: Manifest
 
 
 class Plan(Record):
@@ -28,6 +44,7 @@ class Plan(Record):
     base: PinnedBase | None
     #: The user's own environment files.
     user_code: Manifest | None
+    parent: Parent | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,14 @@ class Workspace:
     home: Path
     store_location: str | None = None
     tracking_uri: str | None = field(default=None, repr=False)
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give another process this workspace."""
+        return {
+            "DRILLYARD_HOME": str(self.home),
+            "DRILLYARD_STORE": self.store_location or "",
+            "MLFLOW_TRACKING_URI": self.tracking_uri or "",
+        }
 
     @cached_property
     def store(self) -> Store:
@@ -76,7 +101,19 @@ class Context:
     @cached_property
     def base_folder(self) -> Path:
         assert self.plan.base is not None
-        return base_folder(self.plan.base)
+        return base_folder(self.plan.base, self.store)
+
+    @cached_property
+    def base_files(self) -> dict[str, FileEntry]:
+        assert self.plan.base is not None
+        return self.plan.base.archive.files if self.plan.base.archive else folder_entries(self.base_folder)
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        """Brings no weights, and works in a run that needs no model too."""
+        if self.plan.base is None:
+            return tokenizer_folder(self.recipe.model)
+        return base_folder(self.plan.base, self.store, weights=False)
 
     @property
     def base_identity(self) -> str:

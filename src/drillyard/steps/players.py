@@ -147,7 +147,7 @@ class ModelPlayer(Player):
             "weights": self._digest,
             "decoding": recipe.decoding.model_dump() | {"grammar": grammar},
             "max_new_tokens": recipe.train.max_new_tokens,
-            "compute": recipe.compute.model_dump(exclude={"token_budget"}),
+            "compute": recipe.compute.arithmetic(),
         }
 
     @cached_property

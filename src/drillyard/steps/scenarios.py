@@ -17,6 +17,7 @@ from drillyard.store import Manifest, Store
 from drillyard.store.manifest import FORMAT, require_known_format
 
 TRAIN, CHECK, HELDOUT, EPISODES = "train.parquet", "check.parquet", "heldout.parquet", "episodes.parquet"
+VALIDATION = "validation.parquet"
 
 _COLUMNS = ("id", "episode", "difficulty", "seat", "payload")
 _FORMAT_KEY = b"drillyard.format"
@@ -26,6 +27,7 @@ def scenarios(context: Context) -> Manifest:
     recipe, settings = context.recipe, context.recipe.scenarios
     difficulties = tuple(dict.fromkeys(recipe.env.difficulty or context.env.difficulties))
     span = Span(settings.start == "middle", settings.horizon)
+    validation = settings.validation if recipe.train.validate_every else 0
 
     def draw(split: Split, count: int, span: Span) -> list[Scenario]:
         drawn = draw_scenarios(context.env, split, count, difficulties, span, recipe.seed, recipe.env.roles)
@@ -39,6 +41,7 @@ def scenarios(context: Context) -> Manifest:
         training = draw("train", max(settings.train, recipe.check.scenarios), span)
         write_scenarios(training[: settings.train], folder / TRAIN)
         write_scenarios(training[: recipe.check.scenarios], folder / CHECK)
+        write_scenarios(draw("validation", validation, span), folder / VALIDATION)
         write_scenarios(draw("heldout", settings.heldout, span), folder / HELDOUT)
         write_scenarios(draw("heldout", recipe.evaluate.episodes, Span()), folder / EPISODES)
 
@@ -50,6 +53,7 @@ def scenarios(context: Context) -> Manifest:
         "check": recipe.check.scenarios,
         "episodes": recipe.evaluate.episodes,
         **settings.model_dump(),
+        "validation": validation,
     }
     return context.store.produce("scenarios", inputs, build)
 

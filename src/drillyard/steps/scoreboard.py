@@ -7,6 +7,7 @@ from typing import Any
 
 from drillyard.report.tables import write_csv
 from drillyard.rollout.policy import BLIND_PREFIX
+from drillyard.rollout.records import write_lines
 from drillyard.stats.intervals import CONFIDENCE, Interval, mean_interval, paired_difference
 from drillyard.steps.context import Context
 from drillyard.steps.players import EpisodeResult, ModelPlayer, Player, Plays
@@ -89,6 +90,7 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
     (folder / "episodes.json").write_bytes(plays.encode())
     write_csv(folder / "scores.csv", _score_rows(board))
     write_csv(folder / "episodes.csv", _episode_rows(plays))
+    write_lines(folder / "episodes.jsonl", _episode_rows(plays))
     plot_scores(
         {name: score for name, score in board.heldout.items() if is_headline(name)}, folder / "before_after.png"
     )

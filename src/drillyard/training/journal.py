@@ -6,8 +6,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
+from drillyard.rollout.records import write_lines
+
 METRICS_FILE = "metrics.jsonl"
 ROLLOUTS_FILE = "rollouts.jsonl"
+VALIDATION_PREFIX = "validation/"
 
 
 @dataclass
@@ -24,8 +27,8 @@ class Journal:
         return len(list(takewhile(lambda step: step["flat_share"] == 1, reversed(self.steps))))
 
     def write(self, folder: Path) -> None:
-        for name, rows in ((METRICS_FILE, self.steps), (ROLLOUTS_FILE, self.rollouts)):
-            (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_lines(folder / METRICS_FILE, self.steps)
+        write_lines(folder / ROLLOUTS_FILE, self.rollouts)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from trl.trainer.utils import use_adapter
 from drillyard.engine.base import Engine, Scores
 from drillyard.models.hardware import Hardware
 from drillyard.recipe.training import TrainSettings
+from drillyard.training import team
 from drillyard.training.advantages import Example
+from drillyard.training.preemption import PreemptedError, Preemption
 
 #: The examples of an optimiser step, given its number (from 1).
 Collect = Callable[[int], Sequence[Example]]
@@ -26,6 +29,20 @@ Collect = Callable[[int], Sequence[Example]]
 class _Totals:
     rows: int
     tokens: int
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Over one micro-batch."""
+
+    loss: float
+    entropy: float
+    choices: int
+    kl: float
+
+
+# `_compute_loss` pools its metrics over the processes, which would stall when their micro-batches differ in number.
+_ALONE = SimpleNamespace(num_processes=1, gather=lambda tensor: tensor, reduce=lambda tensor, **_: tensor)
 
 
 def grpo_config(settings: TrainSettings, hardware: Hardware, seed: int, folder: Path) -> Any:
@@ -57,6 +74,8 @@ def grpo_config(settings: TrainSettings, hardware: Hardware, seed: int, folder: 
 class TreeGRPOTrainer(GRPOTrainer):
     """TRL computes the loss and runs the optimiser; rollouts and log-probabilities come from the engine."""
 
+    accelerator: Any
+
     def __init__(
         self,
         engine: Engine,
@@ -76,46 +95,56 @@ class TreeGRPOTrainer(GRPOTrainer):
         )
         self.remove_callback(PrinterCallback)
         _disable_dropout(engine.model)
+        self.preemption = Preemption()
         self._engine = engine
         self._collect = collect
         self._entropy_bonus = entropy_bonus
         self._scores: Scores | None = None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        self.model.eval()
-        examples = self._collect(self.state.global_step + 1)
-        self._engine.forget()
-        self.model.train()
-        return self.accumulate_gradients(examples)
+        try:
+            self.model.eval()
+            examples = self._collect(self.state.global_step + 1)
+            self._engine.forget()
+            self.model.train()
+            return self.accumulate_gradients(examples)
+        except PreemptedError:
+            # The weights and the optimiser are still those of the last whole step.
+            if self.state.global_step % self.args.save_steps:
+                self._save_checkpoint(model, trial=None)
+                self.callback_handler.on_save(self.args, self.state, self.control)
+            raise
 
     def accumulate_gradients(self, examples: Sequence[Example]) -> Tensor:
-        """The gradient of the whole step's loss, however the token budget cuts it."""
+        """The gradient of the whole step's loss, however the token budget and the processes cut it."""
         if self.args.mask_truncated_completions:
             examples = [example for example in examples if example.row.finished]
-        totals = _Totals(len(examples), sum(len(example.row.sampled) for example in examples))
+        lengths = team.gather(len(example.row.sampled) for example in examples)
+        totals = _Totals(len(lengths), sum(lengths))
         # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
         every_row_counts = bool(self.beta or self._entropy_bonus)
         active = [e for e in examples if e.row.choices() and (e.advantage or every_row_counts)]
         # A step with nothing to learn still decays weights and momentum, as it does in TRL.
-        anchor = sum(parameter.flatten()[0] for parameter in self.model.parameters() if parameter.requires_grad) * 0.0
-        self.accelerator.backward(anchor)
-        loss = torch.zeros((), device=self.args.device)
-        entropy = kl = 0.0
-        for indices in self._engine.batches([example.row for example in active]):
-            part = [active[index] for index in indices]
-            part_loss, part_entropy = self._partial_loss(part, totals)
-            self.accelerator.backward(part_loss)
-            loss += part_loss.detach()
-            entropy += part_entropy
-            if self.beta:
-                kl += self._metrics["train"]["kl"][-1] * sum(len(e.row.sampled) for e in part) / totals.tokens
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        for parameter in trainable:
+            parameter.grad = torch.zeros_like(parameter)
+        self.accelerator.backward(trainable[0].flatten()[0] * 0.0)  # Gives fp16's loss scaler its first scale.
+        parts = [[active[index] for index in indices] for indices in self._engine.batches([e.row for e in active])]
+        sums = team.gather(self.preemption.attempt(lambda: [self._backward(part, totals) for part in parts]))
+        team.sum_gradients(trainable)
         # TRL averages its metrics over micro-batches, which here differ in size.
         self._metrics["train"].clear()
-        if active:
-            self._metrics["train"]["entropy"].append(entropy / sum(len(e.row.choices()) for e in active))
+        if sums:
+            self._metrics["train"]["entropy"].append(sum(s.entropy for s in sums) / sum(s.choices for s in sums))
         if self.beta:
-            self._metrics["train"]["kl"].append(kl)
-        return loss
+            self._metrics["train"]["kl"].append(sum(s.kl for s in sums) / max(1, totals.tokens))
+        return torch.tensor(float(sum(s.loss for s in sums)), device=self.args.device)
+
+    def _backward(self, part: Sequence[Example], totals: _Totals) -> _Sums:
+        loss, entropy = self._partial_loss(part, totals)
+        self.accelerator.backward(loss)
+        kl = self._metrics["train"]["kl"][-1] * sum(len(e.row.sampled) for e in part) if self.beta else 0.0
+        return _Sums(loss.item(), entropy, sum(len(e.row.choices()) for e in part), kl)
 
     def _partial_loss(self, part: Sequence[Example], totals: _Totals) -> tuple[Tensor, float]:
         rows = [example.row for example in part]
@@ -137,8 +166,11 @@ class TreeGRPOTrainer(GRPOTrainer):
         entropy = self._scores.entropies_rt.sum()
         # Only dapo divides by the step's total; the others average over the micro-batch, which this share undoes.
         shares = {"dapo": 1.0, "bnpo": int(lengths_r.sum()) / totals.tokens}
-        loss = self._compute_loss(self.model, inputs) * shares.get(self.loss_type, len(rows) / totals.rows)
-        self._scores = None
+        accelerator, self.accelerator = self.accelerator, _ALONE
+        try:
+            loss = self._compute_loss(self.model, inputs) * shares.get(self.loss_type, len(rows) / totals.rows)
+        finally:
+            self.accelerator, self._scores = accelerator, None
         if self._entropy_bonus:
             loss = loss - self._entropy_bonus * entropy / totals.tokens
         return loss, entropy.item()

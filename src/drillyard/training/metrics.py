@@ -1,0 +1,29 @@
+"""What a step's rollouts, or a validation round, came to over all training processes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from drillyard.rollout.trajectory import Trajectory
+from drillyard.training.team import gather
+
+
+def play_metrics(played: Sequence[Trajectory]) -> dict[str, float]:
+    series = defaultdict(list)
+    for name, value in gather(pair for trajectory in played for pair in _observations(trajectory)):
+        series[name].append(value)
+    return {name: fmean(values) for name, values in series.items()}
+
+
+def _observations(trajectory: Trajectory) -> Iterator[tuple[str, float]]:
+    if trajectory.total is not None:
+        yield "reward", trajectory.total
+    for name, value in trajectory.parts.items():
+        yield f"reward_part/{name}", value
+    yield "out_of_turns_rate", trajectory.ran_out_of == "turns"
+    yield "out_of_context_rate", trajectory.ran_out_of == "context"
+    for exchange in trajectory.exchanges:
+        yield "invalid_rate", not exchange.verdict.valid
+        if row := exchange.answer.row:
+            yield "completion_tokens", len(row.sampled)
+            yield "truncated_rate", not row.finished
