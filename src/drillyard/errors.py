@@ -45,4 +45,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def redact(text: str) -> str:
     """Hide the credentials in any URL."""
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    return re.sub(r'(?<=://)[^/\s"]+@', "***@", text)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from drillyard.errors import InputError, blaming, suggest
+from drillyard.errors import InputError, blaming, redact, suggest
 from drillyard.recipe.settings import Recipe
 from drillyard.recipe.validation import validate
 from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
@@ -75,6 +75,11 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
 
 
 def _require_consistent(recipe: Recipe) -> None:
+    if redact(text := recipe.model_dump_json()) != text:
+        raise InputError(
+            "A URL in the recipe holds a user name or password, and recipes are stored and logged. "
+            "Pass it in an environment variable."
+        )
     if recipe.model.load_in_4bit and recipe.train.lora is None:
         raise InputError("4-bit weights cannot be trained. Set train.lora, or model.load_in_4bit: false.")
     trl = recipe.train.trl

@@ -47,7 +47,7 @@ class TrlSettings(Section):
 
 class VllmSettings(Section):
     #: A server that `vllm serve` runs; without one, vLLM shares each training GPU.
-    url: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
+    url: str | None = Field(None, pattern=r"^https?://\S+$")
     gpu_memory_utilization: Real = Field(0.3, gt=0, lt=1)
     max_model_length: Annotated[Whole, Field(ge=1)] | None = None
 

@@ -80,10 +80,10 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
     subject = players[0].name
     board = Scoreboard(
         subject=subject,
-        heldout={name: _score(played.episodes) for name, played in plays.heldout.items()},
-        episodes={name: _score(played.episodes) for name, played in plays.episodes.items()},
-        differences=_differences(subject, plays.heldout),
-        episode_differences=_differences(subject, plays.episodes),
+        heldout={name: score_of(played.episodes) for name, played in plays.heldout.items()},
+        episodes={name: score_of(played.episodes) for name, played in plays.episodes.items()},
+        differences=differences_of(subject, plays.heldout),
+        episode_differences=differences_of(subject, plays.episodes),
         unconstrained_invalid_rate=invalid_rates,
     )
     (folder / SCORES).write_bytes(board.encode())
@@ -115,7 +115,7 @@ def _invalid_rate(episodes: Sequence[EpisodeResult]) -> float:
     return fmean(episode.invalid_turns for episode in episodes) / turns if turns else 0.0
 
 
-def _score(episodes: Sequence[EpisodeResult]) -> Score:
+def score_of(episodes: Sequence[EpisodeResult]) -> Score:
     difficulties = dict.fromkeys(episode.difficulty for episode in episodes)
     roles = dict.fromkeys(episode.role for episode in episodes)
     metrics = dict.fromkeys(name for episode in episodes for name in episode.metrics)
@@ -129,7 +129,7 @@ def _score(episodes: Sequence[EpisodeResult]) -> Score:
     )
 
 
-def _differences(subject: str, plays: dict[str, Plays]) -> dict[str, Interval]:
+def differences_of(subject: str, plays: dict[str, Plays]) -> dict[str, Interval]:
     others = {name: played for name, played in plays.items() if name != subject}
     return {name: paired_difference(plays[subject].returns, played.returns) for name, played in others.items()}
 
