@@ -22,6 +22,10 @@ class Game(ABC):
     @abstractmethod
     def now(self) -> int: ...
 
+    @property
+    def over(self) -> bool:
+        return self.now >= self.steps
+
     @abstractmethod
     def turn(self) -> Turn: ...
 
@@ -35,6 +39,10 @@ class Game(ABC):
     @abstractmethod
     def play_on(self) -> None:
         """Play one scripted step of the lookahead."""
+
+    def forfeit(self) -> bool:
+        """End the game at a cost, or decline with False."""
+        return False
 
     @abstractmethod
     def fork(self) -> Self: ...
@@ -65,21 +73,29 @@ class Simulator(Environment):
     @abstractmethod
     def game(self, seed: int, difficulty: str) -> Game: ...
 
+    def seed(self, episode: str) -> int:
+        return int(episode)
+
+    def prefix(self, game: Game, horizon: int, rng: Random) -> list[str]:
+        """Actions that lead from the start of a fresh game to somewhere in its middle."""
+        steps = rng.randrange(max(1, game.steps - self.lookahead - horizon))
+        return [self.wander(game, rng) for _ in range(steps)]
+
+    def wander(self, game: Game, rng: Random) -> str:
+        """Play one action. Mixed play visits the states of a learner as well as those of an expert."""
+        scripts = self.scripts()
+        players: list[Script] = [script for script in (scripts.expert, scripts.legal) if script]
+        text = rng.choice(players)(game.turn(), rng)
+        game.play(text)
+        return text
+
     def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
-        prefix = []
-        if span.mid_episode:
-            game = self.game(int(episode), difficulty)
-            scripts = self.scripts()
-            # Mixed play visits the states of a learner as well as those of an expert.
-            players: list[Script] = [script for script in (scripts.expert, scripts.legal) if script]
-            for _ in range(rng.randrange(max(1, game.steps - self.lookahead - (span.horizon or 0)))):
-                prefix.append(rng.choice(players)(game.turn(), rng))
-                game.play(prefix[-1])
-        return {"seed": int(episode), "prefix": prefix, "horizon": span.horizon}
+        seed = self.seed(episode)
+        prefix = self.prefix(self.game(seed, difficulty), span.horizon or 0, rng) if span.mid_episode else []
+        return {"seed": seed, "prefix": prefix, "horizon": span.horizon}
 
     def start(self, scenario: Scenario) -> Episode:
-        payload = scenario.payload
-        return _Stretch(self, (payload["seed"], scenario.difficulty, tuple(payload["prefix"])), payload["horizon"])
+        return Stretch(self, scenario)
 
     def _replay(self, origin: "_Origin") -> Game:
         seed, difficulty, prefix = origin
@@ -88,41 +104,49 @@ class Simulator(Environment):
             game.play(text)
         return game
 
-    def _value(self, origin: "_Origin", actions: tuple[str | None, ...]) -> Mapping[str, float]:
+    def _value(self, origin: "_Origin", actions: tuple[str, ...], end: int) -> Mapping[str, float]:
+        """What these actions earn with the lookahead, idling from the last of them to the step `end`."""
         game = self._replayed(origin).fork()
         for text in actions:
-            if text is None:
-                game.idle()
-            else:
-                game.play(text)
-        for _ in range(min(self.lookahead, game.steps - game.now)):
-            game.play_on()
+            game.play(text)
+        while game.now < end and not game.over:
+            game.idle()
+        for _ in range(self.lookahead):
+            if not game.over:
+                game.play_on()
         return game.earned()
 
 
 _Origin = tuple[int, str, tuple[str, ...]]
 
 
-class _Stretch(Episode):
-    def __init__(self, simulator: Simulator, origin: _Origin, horizon: int | None) -> None:
+class Stretch(Episode):
+    """The part of a game that a scenario covers."""
+
+    def __init__(self, simulator: Simulator, scenario: Scenario) -> None:
+        payload = scenario.payload
         self._simulator = simulator
-        self._origin = origin
-        self._game = simulator._replayed(origin).fork()
-        self._end = min(self._game.steps, self._game.now + (horizon or self._game.steps))
+        self._origin = (payload["seed"], scenario.difficulty, tuple(payload["prefix"]))
+        self.game = simulator._replayed(self._origin).fork()
+        self._end = min(self.game.steps, self.game.now + (payload["horizon"] or self.game.steps))
         self._actions: list[str] = []
 
     def turn(self) -> Turn | None:
-        return self._game.turn() if self._game.now < self._end else None
+        return None if self.game.over or self.game.now >= self._end else self.game.turn()
 
     def act(self, text: str) -> Verdict:
         self._actions.append(text)
-        return self._game.play(text)
+        return self.game.play(text)
+
+    def forfeit(self) -> bool:
+        return self.game.forfeit()
 
     def outcome(self) -> Outcome:
-        played = self._simulator._valued(self._origin, tuple(self._actions))
-        idle = self._simulator._valued(self._origin, (None,) * len(self._actions))
+        game, valued = self.game, self._simulator._valued
+        played = game.earned() if game.over else valued(self._origin, tuple(self._actions), self._end)
+        idle = valued(self._origin, (), self._end)
         parts = {name: played.get(name, 0.0) - idle.get(name, 0.0) for name in sorted({*played, *idle})}
-        return Outcome({AGENT: parts}, self._game.metrics() if self._game.now == self._game.steps else {})
+        return Outcome({AGENT: parts}, game.metrics() if game.over else {})
 
     def render(self) -> str:
-        return self._game.render()
+        return self.game.render()

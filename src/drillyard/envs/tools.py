@@ -21,6 +21,12 @@ def calls_schema(tools: Sequence[Tool], max_calls: int) -> Schema:
     return {"type": "array", "items": call, "minItems": 1, "maxItems": max_calls}
 
 
+def offered_calls(schema: Schema) -> list[tuple[str, Mapping[str, Schema]]]:
+    """Each form of call in a `calls_schema`: the tool's name, and the schema of each of its arguments."""
+    forms = (form["properties"] for form in schema["items"]["anyOf"])
+    return [(form["name"]["const"], form["arguments"]["properties"]) for form in forms]
+
+
 def calls_text(calls: Sequence[Call]) -> str:
     return json.dumps([{"name": call.name, "arguments": call.arguments} for call in calls])
 
@@ -37,6 +43,11 @@ def parse_calls(text: str, tools: Sequence[Tool], max_calls: int) -> list[Call]:
             raise InvalidActionError("a tool call needs a name and an object of arguments")
         if call["name"] not in names:
             raise InvalidActionError(f"the tools are {', '.join(names)}")
+    try:
+        # Calls are written into later prompts, and no tokenizer takes half of a surrogate pair.
+        json.dumps(listed, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        raise InvalidActionError("arguments must hold valid text and finite numbers") from None
     return [Call(call["name"], call["arguments"]) for call in listed]
 
 

@@ -1,0 +1,1 @@
+"""Delivery dispatch: send couriers to orders through a shift."""

@@ -1,0 +1,179 @@
+"""Dispatch behind the environment protocol."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from random import Random
+from typing import Self
+
+from pydantic import Field, field_validator
+
+from drillyard.envs.actions import InvalidActionError, whole_number
+from drillyard.envs.dispatch import prompts
+from drillyard.envs.dispatch.catalogue import CATALOGUE
+from drillyard.envs.dispatch.city import LEVELS, draw_city
+from drillyard.envs.dispatch.policies import SCRIPTS
+from drillyard.envs.dispatch.rewards import reward_parts, shift_metrics
+from drillyard.envs.dispatch.tools import LOOKS_PER_SHIFT, TOOLS, ToolName, legal_forms
+from drillyard.envs.dispatch.view import observe
+from drillyard.envs.dispatch.world import World
+from drillyard.envs.protocol import Environment, Schema, Scripts, Split, Tool, Turn
+from drillyard.envs.splits import split_of
+from drillyard.envs.tool_games import ToolGame, ToolSimulator
+from drillyard.envs.tools import Call, calls_schema
+
+#: This many answers in a row without a call count as leaving.
+SILENT_TURNS = 3
+#: Generated shifts of each level that stand beside the catalogue, which has none for validation.
+CATALOGUE_VALIDATION = 100
+
+
+class Shift(ToolGame):
+    """A step is a turn that takes time. Ticks in which no courier could be sent anywhere pass by themselves."""
+
+    def __init__(self, world: World, options: "Dispatch.Options") -> None:
+        super().__init__(options.offered())
+        self.world = world
+        self._options = options
+        self._steps_taken = 0
+        self._looks_left = LOOKS_PER_SHIFT
+        self._silent_turns = 0
+
+    @property
+    def steps(self) -> int:
+        return self.world.city.ticks
+
+    @property
+    def now(self) -> int:
+        return self._steps_taken
+
+    @property
+    def over(self) -> bool:
+        return self.world.over
+
+    @property
+    def calls_left(self) -> int:
+        return self._options.max_calls
+
+    def turn(self) -> Turn:
+        view = observe(self.world, self.calls_left, self._options.visible_prep)
+        forms = list(legal_forms(self.tools, self.world, view, self._looks_left))
+        return Turn(
+            messages=prompts.messages(view, self.calls_left),
+            schema=calls_schema(forms, self.calls_left),
+            tools=self.tools,
+            index=self.now,
+            view=view,
+        )
+
+    def run(self, call: Call) -> str:
+        world, arguments = self.world, dict(call.arguments)
+        match call.name:
+            case "assign":
+                world.assign(whole_number(arguments, "courier_id"), whole_number(arguments, "order_id"))
+            case "reposition":
+                world.reposition(whole_number(arguments, "courier_id"), arguments.get("node_id"))
+            case "prioritize":
+                world.prioritize(whole_number(arguments, "order_id"))
+            case "finish_shift":
+                self.forfeit()
+            case "view_dashboard":
+                if not self._looks_left:
+                    raise InvalidActionError(f"a shift allows {LOOKS_PER_SHIFT} looks")
+                self._looks_left -= 1
+                return f"{prompts.dashboard(world)}\nLooks left: {self._looks_left}"
+        return "Done."
+
+    def answered(self, calls: Sequence[Call], accepted: Sequence[Call]) -> None:
+        self._silent_turns = 0 if calls else self._silent_turns + 1
+        if self._silent_turns == SILENT_TURNS:
+            self.forfeit()
+        names = [call.name for call in accepted]
+        if not calls or names.count("view_dashboard") < len(calls):
+            self._pass_time(hold="hold" in names)
+
+    def idle(self) -> None:
+        self._pass_time(hold=False)
+
+    def play_on(self) -> None:
+        assert SCRIPTS.expert is not None
+        self.play(SCRIPTS.expert(self.turn(), Random(0)))
+
+    def forfeit(self) -> bool:
+        self.world.close("forfeited")
+        return True
+
+    def fork(self) -> Self:
+        twin = super().fork()
+        twin.world = self.world.fork()
+        return twin
+
+    def earned(self) -> Mapping[str, float]:
+        return reward_parts(self.world, self.refused)
+
+    def metrics(self) -> Mapping[str, float]:
+        return shift_metrics(self.world, self.calls, self.refused)
+
+    def render(self) -> str:
+        return prompts.picture(self.world)
+
+    def _pass_time(self, hold: bool) -> None:
+        world = self.world
+        self._steps_taken += 1
+        before = world.idle_couriers(), world.orders_in("open")
+        while not world.over:
+            world.advance()
+            idle, orders = world.idle_couriers(), world.orders_in("open")
+            # Without `hold`, a turn with no open order would leave the player no way to decline.
+            if idle and (orders or "hold" in self._options.tools) and not (hold and (idle, orders) == before):
+                return
+
+
+class Dispatch(ToolSimulator):
+    """Delivery dispatch: send couriers to orders through a shift, with six tools."""
+
+    class Options(Environment.Options):
+        tools: tuple[ToolName, ...] = ("assign", "reposition", "prioritize", "hold", "view_dashboard", "finish_shift")
+        max_calls: int = Field(6, ge=1, le=16)
+        history: bool = True
+        visible_prep: bool = False
+        catalogue: bool = False
+
+        @field_validator("tools")
+        @classmethod
+        def _can_deliver(cls, tools: tuple[ToolName, ...]) -> tuple[ToolName, ...]:
+            if "assign" not in tools:
+                raise ValueError("nothing can be delivered without assign. Add it.")
+            return tools
+
+        def offered(self) -> tuple[Tool, ...]:
+            return tuple(tool for tool in TOOLS if tool.name in self.tools)
+
+    difficulties = tuple(LEVELS)
+    #: After the horizon, the expert plays the shift to its end.
+    lookahead = max(level.ticks[1] for level in LEVELS.values())
+
+    def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
+        generated = super().episodes(difficulty, rng)
+        if not self.options.catalogue:
+            return generated
+        names = [name for name, entry in CATALOGUE.items() if entry.difficulty == difficulty]
+        validation = (episode for episode in generated if split_of(episode) == "validation")
+        return iter([*rng.sample(names, len(names)), *islice(validation, CATALOGUE_VALIDATION)])
+
+    def split(self, episode: str) -> Split | None:
+        return CATALOGUE[episode].split if episode in CATALOGUE else None
+
+    def seed(self, episode: str) -> int:
+        return CATALOGUE[episode].seed if episode in CATALOGUE else super().seed(episode)
+
+    def game(self, seed: int, difficulty: str) -> Shift:
+        return Shift(World(draw_city(seed, LEVELS[difficulty])), self.options)
+
+    def scripts(self) -> Scripts:
+        return SCRIPTS
+
+    def action_schema(self) -> Schema:
+        return calls_schema(self.options.offered(), self.options.max_calls)
+
+
+ENVIRONMENT = Dispatch

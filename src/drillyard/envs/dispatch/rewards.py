@@ -1,0 +1,50 @@
+"""Reward parts and the shift's metrics. Orders count as shares of the shift's, so that levels compare."""
+
+from statistics import fmean
+
+from drillyard.envs.dispatch.world import World
+
+DELIVERED = 0.25
+ON_TIME = 0.75
+EXPIRED = 0.25
+FORFEITED = 0.5
+PER_TICK_DRIVEN = 0.005
+#: Refused calls approach this cost, and reach half of it at `HALF_COST_REFUSALS`.
+INVALID_LIMIT = 0.3
+HALF_COST_REFUSALS = 3
+#: More than all refused calls and all driving can cost, so that leaving never beats staying and failing.
+LEAVING = 0.4
+
+
+def reward_parts(world: World, refused: int) -> dict[str, float]:
+    orders, forfeited = len(world.stages), world.stages.count("forfeited")
+    return {
+        "delivered": DELIVERED * len(world.delivered_at) / orders,
+        "on_time": ON_TIME * _lateness(world).count(0) / orders,
+        "expired": -EXPIRED * world.stages.count("expired") / orders,
+        "forfeited": -FORFEITED * forfeited / orders - LEAVING * bool(forfeited),
+        "driving": -PER_TICK_DRIVEN * world.ticks_driven / orders,
+        "invalid": -INVALID_LIMIT * refused / (refused + HALF_COST_REFUSALS),
+    }
+
+
+def shift_metrics(world: World, calls: int, refused: int) -> dict[str, float]:
+    orders, lateness = world.city.orders, _lateness(world)
+    parts = reward_parts(world, refused)
+    metrics = {
+        "score": parts["delivered"] + parts["on_time"],
+        "total_reward": sum(parts.values()),
+        "success_rate": len(lateness) / len(orders),
+        "on_time_rate": lateness.count(0) / len(orders),
+        "expired_rate": world.stages.count("expired") / len(orders),
+        "forfeited_rate": world.stages.count("forfeited") / len(orders),
+        "invalid_rate": refused / max(1, calls),
+    }
+    if lateness:
+        waits = [tick - orders[order].arrival for order, tick in world.delivered_at.items()]
+        metrics |= {"mean_delivery_ticks": fmean(waits), "mean_lateness": fmean(lateness)}
+    return metrics
+
+
+def _lateness(world: World) -> list[int]:
+    return [max(0, tick - world.city.orders[order].deadline) for order, tick in world.delivered_at.items()]

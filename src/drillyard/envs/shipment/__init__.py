@@ -1,0 +1,1 @@
+"""Shipment recovery: bring disrupted shipments back within their deadlines, and keep customers informed."""

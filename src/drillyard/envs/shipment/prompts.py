@@ -1,0 +1,71 @@
+"""The view as chat messages, the network's status, and the picture for a terminal."""
+
+from drillyard.envs.protocol import Message
+from drillyard.envs.shipment.network import CONGESTION, ROUTES
+from drillyard.envs.shipment.view import ShipmentView, View
+from drillyard.envs.shipment.world import World
+
+_RULES = (
+    "You recover disrupted shipments. Each round is graded on delay weighted by value, on shipments that are not late, "
+    "on late customers who know their true ETA, and on holds escalated. Times are in hours. "
+    "A round ends with end_turn or after {calls}."
+)
+
+
+def messages(view: View, max_calls: int) -> tuple[Message, Message]:
+    rules = _RULES.format(calls="one tool call" if max_calls == 1 else f"{max_calls} tool calls")
+    header = f"Round {view.round + 1} of {view.rounds}, budget {view.budget}"
+    if view.calls_left < max_calls:
+        header += f", calls left {view.calls_left}"
+    if view.stopped_carriers:
+        header += f", stopped: {', '.join(view.stopped_carriers)}"
+    status = "\n".join([header, *map(_line, view.shipments)])
+    return {"role": "system", "content": rules}, {"role": "user", "content": status}
+
+
+def _line(view: ShipmentView) -> str:
+    waits = {"queue": view.queue_hours, "carrier stopped": view.carrier_hours, "hold": view.hold_hours}
+    facts = [
+        f"Value {view.value}, due {view.due}",
+        f"ETA {view.eta} on {view.route} or {view.other_eta} on {view.other_state} {view.other_route}",
+        *(f"{cause} {hours}" for cause, hours in waits.items() if hours),
+        *["priority"] * view.priority,
+        *[f"told {view.told}"] * (view.told is not None),
+        *["late"] * (view.eta > view.due),
+        "stuck" if view.stuck else "moving",
+    ]
+    # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
+    return f"{', '.join(facts)}: shipment {view.id}"
+
+
+def network_status(world: World) -> str:
+    crisis = world.crisis
+    lines = [
+        f"{name} {route.corridor}: {route.hours} hours, {CONGESTION[crisis.congestion[name]]} traffic, "
+        f"{world.load(name)} of {crisis.slots[name]} slots taken"
+        for name, route in ROUTES.items()
+    ]
+    lines += [f"Shipment {key}: {crisis.bookings[key].cargo}, {s.carrier}" for key, s in world.shipments.items()]
+    return "\n".join([*lines, *_disruptions(world, forecast=True)])
+
+
+def _disruptions(world: World, forecast: bool) -> list[str]:
+    lines = []
+    for event in world.crisis.disruptions:
+        target = f"shipment {event.target}" if isinstance(event.target, int) else event.target
+        if event.target in world.troubles:
+            lines.append(f"Now: {event.label}, {target}, {event.hours} hours")
+        elif forecast and event.start == world.round + 1 and not isinstance(event.target, int):
+            lines.append(f"Next round: {event.label}, {target}, {event.hours} hours")
+    return lines
+
+
+def picture(world: World) -> str:
+    crisis = world.crisis
+    rows = [f"round {min(world.round + 1, crisis.rounds)}/{crisis.rounds}   budget {world.budget}"]
+    for key, shipment in world.shipments.items():
+        booking, eta = crisis.bookings[key], world.eta(key)
+        bar = f"{'█' * min(eta, booking.due):·<{booking.due}}|{'▒' * (eta - booking.due)}"
+        name = f"{key}{'*' if key in world.priorities else ' '} {booking.cargo:<12}{booking.value:>3}k"
+        rows.append(f"{name}  {shipment.route} {shipment.carrier:<13}{bar} {eta}h")
+    return "\n".join([*rows, "█ hours to go   | due   ▒ late   * priority", *_disruptions(world, forecast=False)])
