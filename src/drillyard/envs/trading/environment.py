@@ -1,0 +1,118 @@
+"""Trading behind the environment protocol. The policy is the trader; both managers are scripted."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Self
+
+from pydantic import Field
+
+from drillyard.envs.actions import InvalidActionError, parse_object, whole_number
+from drillyard.envs.protocol import Environment, Schema, Scripts, Turn, Verdict
+from drillyard.envs.simulator import Game, Simulator
+from drillyard.envs.trading import prompts
+from drillyard.envs.trading.desk import Desk
+from drillyard.envs.trading.governance import OUTLOOKS, SIDES, Order
+from drillyard.envs.trading.policies import SCRIPTS
+from drillyard.envs.trading.regimes import LEVELS
+from drillyard.envs.trading.rewards import episode_metrics, reward_parts
+from drillyard.envs.trading.view import observe
+
+
+def read_order(text: str) -> Order:
+    action = {"outlook": "neutral", "sl": 0, "tp": 0} | parse_object(text)
+    if unknown := action.keys() - {"outlook", "direction", "size", "sl", "tp"}:
+        raise InvalidActionError(f"{min(unknown)[:40]!r} is not part of an order")
+    direction, outlook = whole_number(action, "direction"), action["outlook"]
+    if direction not in range(len(SIDES)):
+        raise InvalidActionError("direction must be 0 (hold), 1 (buy) or 2 (sell)")
+    if not isinstance(outlook, str) or outlook not in OUTLOOKS:
+        raise InvalidActionError(f"outlook must be one of {', '.join(OUTLOOKS)}")
+    stop, target = (_number(action, key, prompts.MAX_PRICE) for key in ("sl", "tp"))
+    return Order(SIDES[direction], _number(action, "size", 1), stop, target, OUTLOOKS[outlook])
+
+
+def _number(action: dict[str, Any], key: str, most: int) -> float:
+    value = action.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
+        raise InvalidActionError(f"{key} must be a number from 0 to {most}")
+    return float(value)
+
+
+class Session(Game):
+    def __init__(self, desk: Desk, technicals: bool) -> None:
+        self.desk = desk
+        self._technicals = technicals
+        self._invalid_actions = 0
+
+    @property
+    def steps(self) -> int:
+        return self.desk.steps
+
+    @property
+    def now(self) -> int:
+        return self.desk.ledger.candles
+
+    @property
+    def over(self) -> bool:
+        return self.desk.over
+
+    def turn(self) -> Turn:
+        view = observe(self.desk, self._technicals)
+        schema = prompts.order_schema(self._technicals)
+        return Turn(messages=prompts.messages(view), schema=schema, index=self.now, view=view)
+
+    def play(self, text: str) -> Verdict:
+        try:
+            order = read_order(text)
+        except InvalidActionError as error:
+            self._invalid_actions += 1
+            self.idle()
+            return Verdict(False, str(error))
+        self.desk.step(order)
+        self.desk.consult_managers()
+        return Verdict(True)
+
+    def idle(self) -> None:
+        self.desk.step(None)
+        self.desk.consult_managers()
+
+    def play_on(self) -> None:
+        # The position is left to its stops: later orders would drown the effect of this one.
+        self.desk.step(None)
+
+    def fork(self) -> Self:
+        twin = copy(self)
+        twin.desk = self.desk.fork()
+        return twin
+
+    def earned(self) -> Mapping[str, float]:
+        return reward_parts(self.desk.ledger, self._invalid_actions)
+
+    def metrics(self) -> Mapping[str, float]:
+        return episode_metrics(self.desk.ledger, self._invalid_actions)
+
+    def render(self) -> str:
+        return prompts.picture(self.desk)
+
+
+class Trading(Simulator):
+    """Governed trading: read a market's trend and trade it within two managers' limits."""
+
+    class Options(Environment.Options):
+        hours: int = Field(100, ge=24, le=500)
+        technicals: bool = True
+
+    difficulties = tuple(LEVELS)
+    lookahead = 12
+
+    def game(self, seed: int, difficulty: str) -> Session:
+        return Session(Desk(seed, LEVELS[difficulty], self.options.hours), self.options.technicals)
+
+    def scripts(self) -> Scripts:
+        return SCRIPTS
+
+    def action_schema(self) -> Schema:
+        return prompts.order_schema(self.options.technicals)
+
+
+ENVIRONMENT = Trading

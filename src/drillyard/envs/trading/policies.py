@@ -1,0 +1,77 @@
+"""Scripted traders. They decide from the view that the prompt shows, or from the schema alone."""
+
+import json
+import math
+from functools import partial
+from random import Random
+
+from drillyard.envs.protocol import Scripts, Turn
+from drillyard.envs.trading.account import FLAT, LONG, SHORT
+from drillyard.envs.trading.governance import OUTLOOKS, SIDES, SIZES
+from drillyard.envs.trading.indicators import MOMENTUM_CANDLES
+from drillyard.envs.trading.view import View
+
+#: A move counts as a trend when it is this many times what noise alone would typically bring.
+TREND_SIGMAS = 0.8
+
+_OUTLOOK_OF = {side: name for name, side in OUTLOOKS.items()}
+
+
+def trend(view: View) -> int:
+    noise = view.volatility_percent * math.sqrt(MOMENTUM_CANDLES)
+    if abs(view.momentum_percent) <= TREND_SIGMAS * noise:
+        return FLAT
+    return LONG if view.momentum_percent > 0 else SHORT
+
+
+def _answer(turn: Turn, outlook: int, side: int, size: float) -> str:
+    assert turn.schema is not None
+    stops = {"sl": 0, "tp": 0} if "sl" in turn.schema["properties"] else {}
+    return json.dumps({"outlook": _OUTLOOK_OF[outlook], "direction": SIDES.index(side), "size": size, **stops})
+
+
+def _expert(turn: Turn, rng: Random) -> str:
+    """With the trend, as far as the managers allow."""
+    view: View = turn.view
+    side = trend(view)
+    allowed = (view.allow_new and not view.force_reduce) or side * view.exposure_percent < 0
+    return _answer(turn, side, side if allowed else FLAT, min(view.size_limit, view.allocation))
+
+
+def _contrarian(turn: Turn, rng: Random) -> str:
+    side = SHORT if turn.view.momentum_percent > 0 else LONG
+    return _answer(turn, side, side, SIZES[-1])
+
+
+def _momentum(turn: Turn, rng: Random) -> str:
+    side = LONG if turn.view.momentum_percent > 0 else SHORT
+    return _answer(turn, side, side, SIZES[1])
+
+
+def _legal(turn: Turn, rng: Random) -> str:
+    return _answer(turn, rng.choice(SIDES), rng.choice(SIDES), rng.choice(SIZES))
+
+
+def _constant(side: int, size: float, turn: Turn, rng: Random) -> str:
+    return _answer(turn, side, side, size)
+
+
+def _alternate(turn: Turn, rng: Random) -> str:
+    return _constant(SHORT if turn.index % 2 else LONG, SIZES[0], turn, rng)
+
+
+SCRIPTS = Scripts(
+    expert=_expert,
+    legal=_legal,
+    bad=_contrarian,
+    blind={
+        "hold": partial(_constant, FLAT, SIZES[0]),
+        **{
+            f"{verb}_{amount}": partial(_constant, side, size)
+            for verb, side in (("buy", LONG), ("sell", SHORT))
+            for amount, size in (("small", SIZES[0]), ("medium", SIZES[2]), ("large", SIZES[-1]))
+        },
+        "alternate": _alternate,
+    },
+    baselines={"momentum": _momentum},
+)

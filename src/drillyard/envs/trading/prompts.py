@@ -1,0 +1,79 @@
+"""The view as chat messages, the schema of an order, and the picture for a terminal."""
+
+from functools import cache
+
+from drillyard.envs.actions import object_schema
+from drillyard.envs.protocol import Message, Schema
+from drillyard.envs.trading.desk import Desk
+from drillyard.envs.trading.governance import OUTLOOKS, SIDES, SIZES
+from drillyard.envs.trading.indicators import MOMENTUM_CANDLES
+from drillyard.envs.trading.view import Technicals, View
+
+MAX_PRICE = 10_000_000
+PICTURE_CANDLES = 60
+
+_BARS = "▁▂▃▄▅▆▇█"
+_RULES = (
+    "You trade one asset for profit. Answer in JSON with outlook (neutral, bullish or bearish), "
+    "direction (0 hold, 1 buy, 2 sell) and size, a share of your buying power within both managers' limits."
+)
+_STOPS = (
+    " Add sl and tp, the prices at which the trade closes with a loss or a gain; sl must be within 20% of the price. "
+    "0 sets them 2% and 4% away. Selling what you do not hold opens a short. Each fill costs 0.1%."
+)
+
+
+def messages(view: View) -> tuple[Message, ...]:
+    restriction = ", must reduce" if view.force_reduce else "" if view.allow_new else ", no new positions"
+    lines = [
+        f"Limits: risk {view.size_limit}, portfolio {view.allocation}{restriction}",
+        f"Position: {_position(view.exposure_percent)}",
+        *(_technical_lines(view.technicals) if view.technicals else ()),
+        f"Volatility {view.volatility_percent}%",
+        f"Price {_change(view.momentum_percent)} in {MOMENTUM_CANDLES} hours",
+    ]
+    rules = _RULES + _STOPS if view.technicals else _RULES
+    return {"role": "system", "content": rules}, {"role": "user", "content": "\n".join(lines)}
+
+
+def _position(percent: int) -> str:
+    return f"{'long' if percent > 0 else 'short'} {abs(percent)}%" if percent else "none"
+
+
+def _change(percent: float) -> str:
+    return f"{'rose' if percent > 0 else 'fell'} {abs(percent)}%" if percent else "unchanged"
+
+
+def _technical_lines(seen: Technicals) -> list[str]:
+    return [
+        f"Cash {seen.cash_percent}%, drawdown {seen.drawdown_percent}%",
+        f"Close {seen.price}, EMA20 {seen.ema20}, EMA50 {seen.ema50}, ATR {seen.atr}",
+        f"RSI {seen.rsi}, MACD {seen.macd}, signal {seen.macd_signal}, Bollinger position {seen.bollinger}",
+    ]
+
+
+@cache
+def order_schema(stops: bool) -> Schema:
+    price = {"type": "integer", "minimum": 0, "maximum": MAX_PRICE}
+    return object_schema(
+        outlook={"enum": list(OUTLOOKS)},
+        direction={"enum": list(range(len(SIDES)))},
+        size={"enum": list(SIZES)},
+        **({"sl": price, "tp": price} if stops else {}),
+    )
+
+
+def picture(desk: Desk) -> str:
+    ledger = desk.ledger
+    closes = [chart.candle.close for chart in desk.market.charts[: ledger.candles + 1][-PICTURE_CANDLES:]]
+    low, high = min(closes), max(closes)
+    line = "".join(_BARS[round((len(_BARS) - 1) * (close - low) / ((high - low) or 1))] for close in closes)
+    exposure = _position(round(100 * desk.account.units * desk.price / ledger.value))
+    return "\n".join(
+        [
+            f"hour {ledger.candles}/{desk.steps}   price {desk.price:,.0f}   range {low:,.0f} to {high:,.0f}",
+            line,
+            f"value {ledger.value:,.0f} ({ledger.pnl:+.1%})   cash {desk.account.cash:,.0f}   position {exposure}",
+            f"drawdown {ledger.drawdown:.1%}   orders {ledger.orders}   interventions {ledger.interventions}",
+        ]
+    )

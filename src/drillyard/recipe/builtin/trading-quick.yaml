@@ -1,0 +1,19 @@
+# Governed trading on two CPU cores, in minutes.
+name: trading-quick
+env:
+  id: trading
+  options: {hours: 36, technicals: false}
+model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
+scenarios: {train: 512, heldout: 200}
+train:
+  warm_start_steps: 6
+  steps: 30
+  scenarios_per_step: 8
+  group_size: 8
+  max_new_tokens: 32
+  learning_rate: 3.0e-4
+  entropy_bonus: 0.2
+  # In a market without a trend, scaling by the group's own spread would blow noise up to the size of a real lesson.
+  trl: {scale_rewards: batch, warmup_steps: 5}
+compute: {token_budget: 768}
+evaluate: {episodes: 3}
