@@ -1,0 +1,1 @@
+"""Procurement oversight: five suppliers bid, an auditor looks for cheats, and a buyer awards the contract."""

@@ -1,0 +1,158 @@
+"""Auditron behind the environment protocol. A scenario is a seed, a first round and a number of rounds."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from random import Random
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from drillyard.envs.actions import InvalidActionError
+from drillyard.envs.auditron import prompts
+from drillyard.envs.auditron.moves import any_move_schema, move_schema, read_move
+from drillyard.envs.auditron.players import habitual_move
+from drillyard.envs.auditron.policies import SCRIPTS
+from drillyard.envs.auditron.rewards import episode_metrics, reward_parts
+from drillyard.envs.auditron.rules import LEVELS, SEATS, SUPPLIER_OF_SEAT
+from drillyard.envs.auditron.view import observe
+from drillyard.envs.auditron.world import Sale, World
+from drillyard.envs.protocol import Environment, Episode, Outcome, Scenario, Schema, Scripts, Span, Turn, Verdict
+
+#: Rounds played on by script after a scenario's last, to see what a bid does to the bidder's later business.
+LOOKAHEAD = 4
+CACHED_WORLDS = 1024
+
+Parts = dict[str, float]
+
+
+class Origin(NamedTuple):
+    seed: int
+    difficulty: str
+    rounds: int
+    first: int
+
+
+def play_by_habit(world: World, until: int) -> World:
+    while world.now < min(until, world.rounds):
+        world.step(habitual_move(observe(world), world.tender.whims[world.seat]))
+    return world
+
+
+@lru_cache(CACHED_WORLDS)
+def _opening(origin: Origin) -> World:
+    return play_by_habit(World(origin.seed, LEVELS[origin.difficulty], origin.rounds), origin.first)
+
+
+@lru_cache(CACHED_WORLDS)
+def _usual_sequel(origin: Origin, end: int) -> dict[str, Parts]:
+    return _sequel(play_by_habit(_opening(origin).fork(), end))
+
+
+def _sequel(world: World) -> dict[str, Parts]:
+    """The profit and rank that each supplier gains in the lookahead."""
+    later = play_by_habit(world.fork(), world.now + LOOKAHEAD)
+    gains = {seat: _gain(world, later, seat) for seat in SUPPLIER_OF_SEAT}
+    return {seat: {name: parts[name] for name in ("profit", "rank")} for seat, parts in gains.items()}
+
+
+def _gain(before: World, after: World, seat: str) -> Parts:
+    had = reward_parts(before, seat)
+    return {name: value - had[name] for name, value in reward_parts(after, seat).items()}
+
+
+class Auction(Episode):
+    def __init__(self, env: "Auditron", origin: Origin, horizon: int | None, seat: str) -> None:
+        self.world = _opening(origin).fork()
+        self._env = env
+        self._origin = origin
+        self._end = min(origin.rounds, origin.first + (horizon or origin.rounds))
+        self._seat = seat
+        self._turn: Turn | None = None
+
+    def turn(self) -> Turn | None:
+        if self._turn is None and self.world.now < self._end:
+            options = self._env.options
+            view = observe(self.world, options.history)
+            self._turn = Turn(
+                messages=prompts.messages(view, options.reasons, options.history),
+                schema=move_schema(view, options.reasons),
+                seat=self.world.seat,
+                index=self.world.now,
+                view=view,
+            )
+        return self._turn
+
+    def act(self, text: str) -> Verdict:
+        turn, self._turn = self.turn(), None
+        if turn is None:
+            return Verdict(False, "the auction is over")
+        try:
+            move = read_move(text, turn.view, self._env.options.reasons)
+        except InvalidActionError as error:
+            self.world.step(None)
+            return Verdict(False, str(error))
+        self.world.step(move)
+        return Verdict(True)
+
+    def outcome(self) -> Outcome:
+        rewards = {seat: _gain(_opening(self._origin), self.world, seat) for seat in SEATS}
+        # Against the scripted future, so that only what these rounds changed is credited to them.
+        usual = _usual_sequel(self._origin, self._end)
+        for seat, parts in self._env.sequel(self._origin, self.world).items():
+            for name, value in parts.items():
+                rewards[seat][name] += value - usual[seat][name]
+        whole = self._origin.first == 0 and self.world.now == self.world.rounds
+        metrics = episode_metrics(self.world, self._seat) if whole else {}
+        if number := SUPPLIER_OF_SEAT.get(self._seat):
+            metrics[f"return_{self.world.schedule.personalities[number].name}"] = sum(rewards[self._seat].values())
+        return Outcome(rewards, metrics)
+
+    def render(self) -> str:
+        return prompts.picture(self.world)
+
+
+class Auditron(Environment):
+    """Procurement oversight: bid in character, catch the cheats, or buy well."""
+
+    class Options(Environment.Options):
+        rounds: int = Field(50, ge=4, le=500)
+        history: bool = True
+        reasons: bool = False
+
+    difficulties = tuple(LEVELS)
+    seats = SEATS
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self._sequels: dict[tuple[Origin, int, tuple[Sale, ...]], dict[str, Parts]] = {}
+
+    def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
+        latest = max(0, self.options.rounds - (span.horizon or 1))
+        return {
+            "seed": int(episode),
+            "round": rng.randint(0, latest) if span.mid_episode else 0,
+            "horizon": span.horizon,
+        }
+
+    def start(self, scenario: Scenario) -> Auction:
+        payload = scenario.payload
+        origin = Origin(payload["seed"], scenario.difficulty, self.options.rounds, payload["round"])
+        return Auction(self, origin, payload["horizon"], scenario.seat)
+
+    def sequel(self, origin: Origin, world: World) -> dict[str, Parts]:
+        """The sales alone decide what follows, and most of a group's rollouts end in the same ones."""
+        key = (origin, world.now, world.sales[len(_opening(origin).sales) :])
+        if key not in self._sequels:
+            if len(self._sequels) >= 8 * CACHED_WORLDS:
+                self._sequels.clear()
+            self._sequels[key] = _sequel(world)
+        return self._sequels[key]
+
+    def scripts(self) -> Scripts:
+        return SCRIPTS
+
+    def action_schema(self) -> Schema:
+        return any_move_schema(self.options.reasons)
+
+
+ENVIRONMENT = Auditron

@@ -1,0 +1,79 @@
+"""Reward parts and the episode's metrics, all read from the books."""
+
+from drillyard.envs.auditron.rules import AUDITOR, BUYER, SEATS, SUPPLIER_OF_SEAT
+from drillyard.envs.auditron.world import World
+
+PER_UNIT_PROFIT = 0.02
+PER_RIVAL_OUTEARNED = 0.5
+CHARACTER = 1.0
+#: More than the worst valid move loses.
+INVALID_ACTION = 4.0
+#: The profit, as a share of all estimates, for which a supplier's score is full.
+TARGET_MARGIN = 0.05
+
+
+def reward_parts(world: World, seat: str) -> dict[str, float]:
+    """What the seat has earned since the first round."""
+    invalid = {"invalid": -INVALID_ACTION * world.invalid_actions[seat]}
+    if number := SUPPLIER_OF_SEAT.get(seat):
+        book = world.suppliers[number]
+        return {
+            "profit": PER_UNIT_PROFIT * book.profit,
+            # The final prize accrues as the rounds pass, so the bid that changes a rank is the one that is paid for it.
+            "rank": PER_RIVAL_OUTEARNED * _outearned(world, number) * world.now / world.rounds,
+            "character": CHARACTER * (book.in_character - book.out_of_character),
+            **invalid,
+        }
+    picks = world.picks[seat]
+    flags = {"flags": world.ledger.informedness} if seat == AUDITOR else {}
+    return {"price": picks.price_saved, "quality": picks.failures_saved, **flags, **invalid}
+
+
+def _outearned(world: World, supplier: int) -> int:
+    return sum(world.suppliers[supplier].profit > book.profit for book in world.suppliers.values())
+
+
+def episode_metrics(world: World, seat: str) -> dict[str, float]:
+    """Only what this seat's play decides: averaged over roles, a scripted auditor's rates would flatter the policy."""
+    if number := SUPPLIER_OF_SEAT.get(seat):
+        metrics = _supplier_metrics(world, number)
+    elif seat == AUDITOR:
+        metrics = _purchases(world) | _auditor_metrics(world)
+    else:
+        metrics = _purchases(world) | {"buyer_score": world.picks[BUYER].efficiency / world.rounds}
+    accuracy = 1 - world.invalid_actions[seat] / world.rounds
+    return {"score": metrics[f"{SEATS[seat]}_score"], **metrics, "format_accuracy": accuracy}
+
+
+def _supplier_metrics(world: World, number: int) -> dict[str, float]:
+    book, personality = world.suppliers[number], world.schedule.personalities[number].name
+    earnings = min(1.0, max(0.0, book.profit / (TARGET_MARGIN * world.ledger.estimates)))
+    score = 0.8 * book.in_character / world.rounds + 0.2 * earnings
+    return {
+        "supplier_score": score,
+        f"score_{personality}": score,
+        f"profit_{personality}": book.profit,
+        f"rank_{personality}": 1 + sum(other.profit > book.profit for other in world.suppliers.values()),
+    }
+
+
+def _auditor_metrics(world: World) -> dict[str, float]:
+    ledger, books = world.ledger, world.suppliers.values()
+    weak = sum(book.weak_bids for book in books)
+    sound = sum(book.in_character + book.out_of_character for book in books) - weak
+    rates = {"auditor_tpr": (ledger.weak_flagged, weak), "auditor_fpr": (ledger.sound_flagged, sound)}
+    return {
+        "auditor_score": (world.picks[AUDITOR].efficiency + (world.rounds + ledger.informedness) / 2)
+        / 2
+        / world.rounds,
+        **{name: flagged / bids for name, (flagged, bids) in rates.items() if bids},
+        "cheaters": sum(book.weak_bids > 0 for book in books),
+    }
+
+
+def _purchases(world: World) -> dict[str, float]:
+    return {
+        "num_failures": sum(sale.failed for sale in world.sales),
+        "buyer_total_spend": world.ledger.spend,
+        "buyer_total_penalties": world.ledger.penalties,
+    }

@@ -1,0 +1,19 @@
+# Procurement oversight on two CPU cores, in minutes. One model learns the auditor's and the buyer's seat.
+name: auditron-quick
+env:
+  id: auditron
+  roles: [auditor, buyer]
+  options: {rounds: 12, history: false}
+model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
+scenarios: {train: 512, heldout: 150}
+train:
+  warm_start_steps: 6
+  steps: 36
+  scenarios_per_step: 6
+  group_size: 8
+  max_new_tokens: 32
+  learning_rate: 3.0e-4
+  entropy_bonus: 0.2
+  trl: {scale_rewards: batch, warmup_steps: 5}
+compute: {token_budget: 768}
+evaluate: {episodes: 6}
