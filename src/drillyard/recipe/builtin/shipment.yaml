@@ -1,4 +1,5 @@
 # Whole recoveries with all six tools, training all weights in one pass over the scenarios. Sized for a large GPU.
+# To sample with vLLM, set train.vllm to {} (on the same GPU) or to {url: ...} (a server).
 name: shipment
 env:
   id: shipment

@@ -1,0 +1,102 @@
+import re
+from collections import Counter
+from dataclasses import asdict
+from statistics import correlation, fmean
+
+import pytest
+from pydantic import ValidationError
+
+from drillyard.envs import Span
+from drillyard.envs.dispatch.catalogue import CATALOGUE
+from drillyard.envs.dispatch.city import LEVELS, draw_city
+from drillyard.envs.dispatch.environment import Dispatch
+from drillyard.envs.dispatch.view import Offer, Stand, View
+from drillyard.envs.splits import draw_scenarios
+from drillyard.envs.tools import offered_calls
+from drillyard.store import digest_of
+from tests.support.tool_play import mean_return, play_scripts, scenarios
+
+
+@pytest.fixture(scope="module", params=list(LEVELS))
+def played(request):
+    env = Dispatch()
+    return play_scripts(env, scenarios(env, 80, [request.param]))
+
+
+def read_view(status):
+    header, *blocks = status.split("\nIdle at ")
+    line = r"Trip (\d+)\+(\d+)(, queued)?, due in (\d+), \w+: order (\d+)"
+    stands = tuple(
+        Stand(
+            block.partition(":")[0],
+            tuple(map(int, re.findall(r"courier (\d+)", block))),
+            tuple(Offer(int(o), int(a), int(b), int(d), None if q else 0) for a, b, q, d, o in re.findall(line, block)),
+        )
+        for block in blocks
+    )
+    return View(*map(int, re.findall(r"\d+", header)), "heavy traffic" in header, stands)
+
+
+def test_no_blind_policy_comes_near_the_expert(played):
+    means = {name: mean_return(trajectories) for name, trajectories in played.items()}
+    best_blind = max(mean for name, mean in means.items() if name.startswith("blind:"))
+    assert means["bad"] < means["random"] < means["expert"]
+    assert best_blind - means["random"] <= 0.3 * (means["expert"] - means["random"])
+
+
+def test_greedy_play_leaves_orders_late_on_every_level(played):
+    on_time = {name: fmean(t.outcome.metrics["on_time_rate"] for t in played[name]) for name in ("greedy", "expert")}
+    assert on_time["greedy"] + 0.1 < on_time["expert"]
+
+
+def test_more_reward_means_a_better_score(played):
+    scores = [fmean(t.outcome.metrics["score"] for t in trajectories) for trajectories in played.values()]
+    assert correlation(list(map(mean_return, played.values())), scores) > 0.9
+
+
+def test_all_that_the_expert_sees_can_be_read_from_the_prompt(played):
+    for exchange in (exchange for trajectory in played["expert"] for exchange in trajectory.exchanges):
+        assert read_view(exchange.turn.messages[-1]["content"]) == exchange.turn.view
+
+
+def test_prompt_and_schema_list_all_open_orders_by_id_not_by_merit(played):
+    for trajectory in played["random"]:
+        turn = trajectory.exchanges[0].turn
+        listed = [offer.order for offer in turn.view.stands[0].offers]
+        assert listed == sorted(listed) == dict(offered_calls(turn.schema))["assign"]["order_id"]["enum"]
+
+
+def test_the_expert_needs_fewer_turns_than_the_gpu_recipe_allows(played):
+    assert max(len(trajectory.exchanges) for trajectory in played["expert"]) < 20
+
+
+def test_the_picture_shows_the_map_the_couriers_and_the_orders():
+    picture = Dispatch().game(1, "easy").render()
+    assert all(mark in picture for mark in ("H*", "S1", "o4", "Courier 1: idle, at hub", "Order 4"))
+
+
+def test_the_catalogue_splits_70_to_30_within_each_level_whatever_the_seed():
+    env = Dispatch(Dispatch.Options(catalogue=True))
+
+    def drawn(split, seed):
+        return {(s.episode, s.difficulty) for s in draw_scenarios(env, split, 500, env.difficulties, Span(), seed)}
+
+    train, heldout = drawn("train", 1), drawn("heldout", 1)
+    assert Counter(level for _, level in train) == {"easy": 21, "medium": 28, "hard": 21}
+    assert Counter(level for _, level in heldout) == {"easy": 9, "medium": 12, "hard": 9}
+    assert {name for name, _ in train | heldout} == CATALOGUE.keys()
+    assert (drawn("train", 2), drawn("heldout", 2)) == (train, heldout)
+    assert {name.isdigit() for name, _ in drawn("validation", 1)} == {True}
+
+
+def test_the_catalogue_is_frozen():
+    shifts = {
+        name: [entry, asdict(draw_city(entry.seed, LEVELS[entry.difficulty]))] for name, entry in CATALOGUE.items()
+    }
+    assert digest_of(shifts) == "d1538e1a411926a2f18cbcd6fc19126acbead39eac462a56c0b74975ed1bc7c0"
+
+
+@pytest.mark.parametrize(("tools", "hint"), [(["hold"], "without assign"), (["assign", "fly"], "'reposition'")])
+def test_unplayable_tool_sets_are_refused(tools, hint):
+    with pytest.raises(ValidationError, match=hint):
+        Dispatch.Options(tools=tools)
