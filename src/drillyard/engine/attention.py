@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -14,7 +15,7 @@ from drillyard.engine.trie import Trie
 
 IMPLEMENTATION = "drillyard_tree"
 # Queries attend in blocks, each to the ancestors of its own nodes, so cost follows the tree and not its square.
-BLOCK_QUERIES = {"cpu": 128, "cuda": 1024}
+BLOCK_QUERIES = {"cpu": 64, "cuda": 1024}
 
 
 class KeyValueCache:
@@ -43,7 +44,8 @@ class KeyValueCache:
 @dataclass(frozen=True)
 class _Block:
     keys_k: Tensor
-    mask_qk: Tensor
+    #: Zero where a query may see a key, and minus infinity elsewhere.
+    bias_qk: Tensor
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def forward_nodes(
     blocks = []
     for offset in range(0, len(nodes), size):
         keys, mask = trie.visibility(nodes[offset : offset + size])
-        blocks.append(_Block(torch.tensor(keys, device=device), torch.from_numpy(mask).to(device)))
+        bias_qk = torch.where(torch.from_numpy(mask).to(device), 0.0, -torch.inf).to(model.dtype)
+        blocks.append(_Block(torch.tensor(keys, device=device), bias_qk))
     return model(
         input_ids=torch.tensor([trie.tokens[nodes.start : nodes.stop]], device=device),
         position_ids=torch.tensor([trie.positions[nodes.start : nodes.stop]], device=device),
@@ -95,16 +98,24 @@ def _attend(
     if tree_layout.cache is not None:
         key = tree_layout.cache.extend((module.layer_idx, 0), tree_layout.start, key)
         value = tree_layout.cache.extend((module.layer_idx, 1), tree_layout.start, value)
-    queries = query.split([len(block.mask_qk) for block in tree_layout.blocks], dim=2)
+    queries = query.split([len(block.bias_qk) for block in tree_layout.blocks], dim=2)
+    scale = kwargs.get("scaling") or query.shape[3] ** -0.5
     outputs = [
-        sdpa_attention_forward(
-            module,
-            block_query,
-            key.index_select(2, block.keys_k),
-            value.index_select(2, block.keys_k),
-            block.mask_qk[None, None],
-            scaling=kwargs.get("scaling"),
-        )[0]
-        for block_query, block in zip(queries, tree_layout.blocks, strict=True)
+        _attend_block(
+            part, key.index_select(2, block.keys_k), value.index_select(2, block.keys_k), block.bias_qk, scale
+        )
+        for part, block in zip(queries, tree_layout.blocks, strict=True)
     ]
-    return torch.cat(outputs, dim=1), None
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _attend_block(query_1hqd: Tensor, key_1gkd: Tensor, value_1gkd: Tensor, bias_qk: Tensor, scale: float) -> Tensor:
+    _, heads, queries, width = query_1hqd.shape
+    groups = key_1gkd.shape[1]
+    if query_1hqd.is_cuda:
+        key_1hkd, value_1hkd = (states.repeat_interleave(heads // groups, dim=1) for states in (key_1gkd, value_1gkd))
+        return scaled_dot_product_attention(query_1hqd, key_1hkd, value_1hkd, bias_qk.to(query_1hqd.dtype), scale=scale)
+    # On a CPU, plain products beat the fused kernel on blocks this small. Heads that share keys share one product.
+    scores_gnk = (query_1hqd.reshape(groups, -1, width) * scale) @ key_1gkd[0].mT
+    weights_gnk = (scores_gnk.view(heads, queries, -1) + bias_qk).softmax(dim=2).view_as(scores_gnk)
+    return (weights_gnk.to(value_1gkd.dtype) @ value_1gkd[0]).view(1, heads, queries, -1)

@@ -10,6 +10,7 @@ from drillyard.engine.attention import KeyValueCache, enable_tree_attention, for
 from drillyard.engine.base import Choice, Engine
 from drillyard.engine.drafts import Draft, choose
 from drillyard.engine.grammar import Grammars
+from drillyard.engine.lora import streamline_lora
 from drillyard.engine.rows import Row
 from drillyard.engine.trie import ROOT, Trie, pack_shared
 
@@ -23,6 +24,7 @@ class TreeEngine(Engine):
     def __init__(self, model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int) -> None:
         super().__init__(model, grammars, stop_ids, token_budget)
         enable_tree_attention(model)
+        streamline_lora(model)
         self.forget()
 
     def forget(self) -> None:
