@@ -45,6 +45,7 @@ class Project:
             "env": {"id": "task.py:Signal"},
             "model": {"base": str(base)},
             "scenarios": {"train": 64, "heldout": 120},
+            "check": {"waive": dict.fromkeys(["duplicate-scenarios", "heldout-overlap"], "The task has three states.")},
             "train": {"steps": 4, "learning_rate": 0.01, "entropy_bonus": 0.05, "checkpoint_every": 2},
             "compute": {"device": "cpu", "precision": "float32"},
             "evaluate": {"episodes": 3, "unconstrained": 2},

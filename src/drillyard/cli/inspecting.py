@@ -56,6 +56,7 @@ def play(
         from drillyard.envs import Span
         from drillyard.envs.splits import draw_scenarios
         from drillyard.rollout.loop import play
+        from drillyard.rollout.records import news
         from drillyard.runs.policies import find_player
 
         settings, env = context.recipe, context.env
@@ -67,7 +68,7 @@ def play(
         def watch(tables: Sequence["Table"], ended: int) -> None:
             last = tables[0].exchanges[-1]
             if policy:
-                show_text(f"{last.turn.messages[-1]['content']}\n> {last.answer.text}")
+                show_text(f"{news(last.turn)}\n> {last.answer.text}")
             if not last.verdict.valid:
                 show_text(f"Invalid: {last.verdict.note}")
             show_text(f"\n{tables[0].episode.render()}\n")

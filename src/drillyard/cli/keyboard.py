@@ -6,6 +6,7 @@ from random import Random
 from drillyard.cli.tables import show_text
 from drillyard.envs import Environment
 from drillyard.rollout.policy import Request
+from drillyard.rollout.records import news
 from drillyard.rollout.trajectory import Answer
 
 
@@ -21,9 +22,11 @@ class KeyboardPolicy:
         return [Answer(self._ask(request)) for request in requests]
 
     def _ask(self, request: Request) -> str:
-        messages = request.turn.messages
-        for message in messages[-1:] if request.history else messages:
-            show_text(message["content"])
+        turn = request.turn
+        if not request.history:
+            for tool in turn.tools:
+                show_text(f"{tool.name}({', '.join(tool.parameters.get('properties', ()))}): {tool.description}")
+        show_text(news(turn) if request.history else "\n".join(message["content"] for message in turn.messages))
         if self._example:
             show_text(f"For example: {self._example(request.turn, Random(request.seed))}")
         try:

@@ -2,10 +2,18 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from drillyard.envs import Turn
 from drillyard.rollout.trajectory import Trajectory
+
+
+def news(turn: Turn) -> str:
+    """What the player has been told since its last answer, the system message aside."""
+    latest = takewhile(lambda message: message["role"] not in ("assistant", "system"), reversed(turn.messages))
+    return "\n".join(reversed([message["content"] for message in latest]))
 
 
 def transcript(trajectory: Trajectory) -> dict[str, Any]:
@@ -18,7 +26,7 @@ def transcript(trajectory: Trajectory) -> dict[str, Any]:
         "turns": [
             {
                 "seat": exchange.turn.seat,
-                "prompt": exchange.turn.messages[-1]["content"],
+                "prompt": news(exchange.turn),
                 "reasoning": exchange.answer.reasoning,
                 "answer": exchange.answer.text,
                 "valid": exchange.verdict.valid,
