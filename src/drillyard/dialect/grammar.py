@@ -1,6 +1,7 @@
 """Grammars as llguidance reads them."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,8 +25,21 @@ def json_grammar(schema: Schema) -> str:
     return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=JSON_STYLE)
 
 
-def lark_grammar(expression: str) -> str:
-    return LLMatcher.grammar_from_lark(f"start: {expression}")
+class Rules:
+    """A Lark grammar being written. Defining a rule or a terminal returns its name."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def rule(self, expression: str) -> str:
+        return self._names.setdefault(expression, f"rule_{len(self._names)}")
+
+    def terminal(self, expression: str) -> str:
+        return self._names.setdefault(expression, f"TEXT_{len(self._names)}")
+
+    def grammar(self, start: str) -> str:
+        lines = [f"start: {start}", *(f"{name}: {expression}" for expression, name in self._names.items())]
+        return LLMatcher.grammar_from_lark("\n".join(lines))
 
 
 def json_value(schema: Schema) -> str:
@@ -50,3 +64,8 @@ def exact_tokens(tokens: Iterable[int]) -> str:
 
 def any_token_but(tokens: Iterable[int]) -> str:
     return f"<[^{','.join(map(str, sorted(set(tokens))))}]>"
+
+
+def loosely(text: str) -> re.Pattern[str]:
+    """For reading what was written without a grammar: this text with any spacing."""
+    return re.compile(r"\s*".join(["", *map(re.escape, re.findall(r"\w+|\S", text)), ""]))

@@ -39,10 +39,16 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def instruct(messages: Sequence[Message], instruction: str) -> list[Message]:
-    """Some templates have no system role, so no such message is added where there is none."""
+    """No system message is added where there is none: it would displace the template's default one."""
     first, *rest = messages
     parts = (first["content"], instruction) if first["role"] == "system" else (instruction, first["content"])
     return [first | {"content": "\n".join(parts)}, *rest]
+
+
+def fold_system(messages: list[Message]) -> list[Message]:
+    """For templates that refuse or drop a system message."""
+    first, *rest = messages
+    return instruct(rest, first["content"]) if first["role"] == "system" and rest else messages
 
 
 def read_calls(text: str) -> list[Call] | None:

@@ -1,14 +1,16 @@
 """From a conversation to the tokens and grammar of a prompt, and from sampled tokens to an action."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from .grammar import Schema, any_token_but, json_grammar, json_value, lark_grammar
-from .messages import instruct, normalise, read_calls, to_json
-from .native import NativeCalls, find_native_calls
+from .grammar import Rules, Schema, any_token_but, json_grammar, json_value
+from .messages import fold_system, instruct, normalise, read_calls, to_json
+from .native import NativeCalls
 from .plain import spell_out
+from .probing import find_native_calls, shows_system_messages
 from .reasoning import Reasoning, set_block
 from .template import Template
 
@@ -27,6 +29,7 @@ class Dialect:
         self.template = Template(tokenizer)
         self._stop_ids = stop_ids
         self._plain_tools = plain_tools
+        self._has_system_role = shows_system_messages(self.template)
         self._reasoning = Reasoning(self.template, stop_ids, reasoning_tokens) if reasoning_tokens else None
         #: The most tokens that an answer can spend before its action.
         self.preamble_tokens = reasoning_tokens + len(self._reasoning.ending) if self._reasoning else 0
@@ -45,6 +48,8 @@ class Dialect:
             conversation, tools = spell_out(conversation, tools), ()
         if self._reasoning and self._reasoning.instruction:
             conversation = instruct(conversation, self._reasoning.instruction)
+        if not self._has_system_role:
+            conversation = fold_system(conversation)
         thinking = self._reasoning is not None
         text = set_block(self.template.render(conversation, tools, thinking=thinking), thinking=thinking)
         if earlier and text.startswith(kept := self.template.decode(earlier := self._without_stop(earlier))):
@@ -53,19 +58,19 @@ class Dialect:
 
     def grammar(self, schema: Schema | None, tools: Sequence[Schema] = ()) -> str | None:
         """Without a schema, only the reasoning is held to its form and budget."""
-        thought = self._reasoning.expression if self._reasoning else ""
+        thought, rules = self._reasoning.expression if self._reasoning else "", Rules()
         if schema is None:
-            return lark_grammar(f"{thought} {any_token_but(self._stop_ids[:1])}*") if thought else None
+            return rules.grammar(f"{thought} {any_token_but(self._stop_ids[:1])}*") if thought else None
         if tools and self.native:
-            return lark_grammar(f"{thought} {self.native.expression(schema)}")
-        return lark_grammar(f"{thought} {json_value(schema)}") if thought else json_grammar(schema)
+            return rules.grammar(f"{thought} {self.native.expression(schema, rules)}")
+        return rules.grammar(f"{thought} {json_value(schema)}") if thought else json_grammar(schema)
 
     def read(self, sampled: Sequence[int], tools: Sequence[Schema] = ()) -> Reading:
         tokens = self._without_stop(sampled)
         thought, action = self._reasoning.split(tokens) if self._reasoning else ((), tokens)
         reasoning, text = self.template.decode(thought).strip(), self.template.decode(action)
-        if tools and self.native and (found := self.native.read(text)):
-            return Reading(to_json(found[1]), f"{reasoning}\n{found[0]}".strip())
+        if tools and self.native and (found := self.native.read(text, tools)):
+            return Reading(json.dumps(found[1]), f"{reasoning}\n{found[0]}".strip())
         return Reading(text, reasoning)
 
     def write(self, action: str, tools: Sequence[Schema] = ()) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -11,6 +11,9 @@ DECODING = "decoding.json"
 
 class ServedDecoding(Record):
     grammar: bool
+    tools: str
+    reasoning_tokens: int
+    max_context_tokens: int | None
     max_new_tokens: int
     #: For requests that bring no schema of their own.
     action_schema: dict[str, Any] | None
@@ -19,7 +22,7 @@ class ServedDecoding(Record):
     def of(cls, recipe: Recipe, env: Environment) -> Self:
         schema = env.action_schema() if recipe.decoding.grammar else None
         return cls(
-            grammar=recipe.decoding.grammar,
+            **recipe.decoding.model_dump(),
             max_new_tokens=recipe.train.max_new_tokens,
             action_schema=None if schema is None else dict(schema),
         )

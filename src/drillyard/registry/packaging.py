@@ -1,7 +1,7 @@
 """The files that make a Hugging Face folder an MLflow model."""
 
+import hashlib
 import platform
-import shutil
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,14 +10,11 @@ from mlflow import pyfunc
 from mlflow.models import Model
 
 MODEL_FOLDER = "model"
-# The name carries a version, since MLflow imports the loaders of all models in a process into one namespace.
-_LOADER = "drillyard_chat_v1"
-_REQUIREMENTS = ("mlflow", "torch", "transformers", "llguidance")
+_REQUIREMENTS = ("mlflow", "torch", "transformers", "llguidance", "jinja2")
 
 
 def write_wrapper(folder: Path, run_id: str) -> None:
-    (folder / "code").mkdir()
-    shutil.copyfile(Path(__file__).with_name("serving.py"), folder / "code" / f"{_LOADER}.py")
+    loader = _copy_server(folder / "code")
     # A local build tag such as +cpu is not on the package index.
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS]
     (folder / "requirements.txt").write_text("\n".join(pins) + "\n")
@@ -31,6 +28,20 @@ def write_wrapper(folder: Path, run_id: str) -> None:
     (folder / "conda.yaml").write_text(yaml.safe_dump(conda))
     model = Model(run_id=run_id, metadata={"task": "llm/v1/chat"})
     pyfunc.add_to_model(
-        model, _LOADER, data=MODEL_FOLDER, code="code", conda_env="conda.yaml", python_env="python_env.yaml"
+        model, loader, data=MODEL_FOLDER, code="code", conda_env="conda.yaml", python_env="python_env.yaml"
     )
     model.save(folder / "MLmodel")
+
+
+def _copy_server(folder: Path) -> str:
+    """Returns the name of the module that loads the model."""
+    root = Path(__file__).parent.parent
+    paths = [root / "registry" / "serving.py", *sorted((root / "dialect").glob("*.py"))]
+    files = {path.relative_to(root): path.read_bytes() for path in paths}
+    files |= {Path("__init__.py"): b"", Path("registry/__init__.py"): b""}
+    # MLflow imports the code of all models in a process into one namespace, so other code needs another name.
+    package = f"drillyard_chat_{hashlib.sha256(b''.join(files.values())).hexdigest()[:12]}"
+    for name, content in files.items():
+        (folder / package / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / package / name).write_bytes(content)
+    return f"{package}.registry.serving"
