@@ -1,0 +1,69 @@
+{{/* Where each service is: in the values, or else in this release. Every template asks here, so that all agree. */}}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "drillyard.host" -}}
+{{ include "drillyard.name" . }}.{{ (first .).Release.Namespace }}.svc
+{{- end }}
+
+{{- define "drillyard.trackingUri" -}}
+{{- if .Values.mlflow.enabled -}}
+http://{{ include "drillyard.host" (list . "mlflow") }}:5000
+{{- else -}}
+{{ .Values.mlflow.trackingUri }}
+{{- end }}
+{{- end }}
+
+{{- define "drillyard.store" -}}
+{{ ternary "s3://drillyard/store" .Values.store.uri .Values.trial.enabled }}
+{{- end }}
+
+{{- define "drillyard.artifactRoot" -}}
+{{ ternary "s3://drillyard/mlflow" .Values.mlflow.artifactRoot .Values.trial.enabled }}
+{{- end }}
+
+{{- define "drillyard.s3Endpoint" -}}
+{{- if .Values.trial.enabled -}}
+http://{{ include "drillyard.host" (list . "s3") }}:8333
+{{- else -}}
+{{ .Values.store.endpoint }}
+{{- end }}
+{{- end }}
+
+{{/* It holds no password: the driver reads PGPASSWORD, so none needs escaping or shows in a process list. */}}
+{{- define "drillyard.databaseUri" -}}
+{{- if .Values.trial.enabled -}}
+postgresql+psycopg2://mlflow@{{ include "drillyard.host" (list . "postgres") }}:5432/mlflow
+{{- else }}{{ with .Values.mlflow.database -}}
+postgresql+psycopg2://{{ urlquery .user }}@{{ .host }}:{{ .port }}/{{ .name }}?sslmode={{ .sslMode }}
+{{- end }}{{ end }}
+{{- end }}
+
+{{- define "drillyard.stepsSecret" -}}
+{{ ternary (include "drillyard.name" (list . "steps")) .Values.secret .Values.trial.enabled }}
+{{- end }}
+
+{{- define "drillyard.mlflowSecret" -}}
+{{ ternary (include "drillyard.name" (list . "mlflow")) .Values.mlflow.secret .Values.trial.enabled }}
+{{- end }}
+
+{{/* MLflow matches the whole Host header, port included, and this list replaces its own. */}}
+{{- define "drillyard.allowedHosts" -}}
+{{- $name := include "drillyard.name" (list . "mlflow") }}
+{{- $host := include "drillyard.host" (list . "mlflow") }}
+{{- $hosts := list "localhost:*" "127.0.0.1:*" }}
+{{- range list $name (print $name "." .Release.Namespace) $host (print $host ".cluster.local") }}
+{{- $hosts = append $hosts (print . ":5000") }}
+{{- end }}
+{{- with .Values.mlflow.ingress.host }}
+{{- $hosts = concat $hosts (list . (print . ":443")) }}
+{{- end }}
+{{- concat $hosts .Values.mlflow.extraHosts | join "," }}
+{{- end }}
+
+{{- define "drillyard.kubeflowNamespace" -}}
+{{ ternary .Values.kubeflow.namespace .Release.Namespace .Values.kubeflow.multiUser }}
+{{- end }}
+
+{{- define "drillyard.kubeflowEndpoint" -}}
+{{ .Values.kubeflow.endpoint | default (printf "http://ml-pipeline.%s.svc:8888" (include "drillyard.kubeflowNamespace" .)) }}
+{{- end }}

@@ -1,0 +1,39 @@
+{{- /* Mistakes that span several values. values.schema.json checks each value alone. */}}
+{{- $values := .Values }}
+{{- $mlflow := $values.mlflow }}
+
+{{- if and $mlflow.enabled $mlflow.trackingUri }}
+{{- fail "mlflow.enabled runs a server and mlflow.trackingUri names another. Keep one." }}
+{{- end }}
+{{- if and $mlflow.ingress.host (not $mlflow.enabled) }}
+{{- fail "mlflow.ingress.host has no server behind it. Set mlflow.enabled, or remove it." }}
+{{- end }}
+{{- if and $mlflow.ingress.host $values.networkPolicy.enabled (not $values.networkPolicy.clients) }}
+{{- fail "The network policy would turn away mlflow.ingress. Name your ingress controller in networkPolicy.clients." }}
+{{- end }}
+
+{{- $ofServer := dict
+  "secret" $values.secret
+  "mlflow.secret" $mlflow.secret
+  "mlflow.artifactRoot" $mlflow.artifactRoot
+  "mlflow.database.host" $mlflow.database.host
+}}
+{{- if $values.trial.enabled }}
+{{- if not $mlflow.enabled }}{{ fail "trial.enabled needs mlflow.enabled. Use values-trial.yaml." }}{{ end }}
+{{- range $key, $value := merge (dict "store.uri" $values.store.uri "store.endpoint" $values.store.endpoint) $ofServer }}
+{{- if $value }}{{ fail (printf "%s is set, but the trial profile brings its own. Remove it, or trial.enabled." $key) }}{{ end }}
+{{- end }}
+{{- else if $mlflow.enabled }}
+{{- range $key, $value := $ofServer }}
+{{- if not $value }}{{ fail (printf "mlflow.enabled needs %s. Set it, or start from values-trial.yaml." $key) }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{- if values $values.schedules | compact }}
+{{- if not (include "drillyard.store" .) }}
+{{- fail "Schedules need a store, since steps share no disk. Set store.uri to s3://bucket/prefix." }}
+{{- end }}
+{{- if not (include "drillyard.trackingUri" .) }}
+{{- fail "Schedules need an MLflow server. Set mlflow.trackingUri, or mlflow.enabled." }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,144 @@
+"""The chart on a real API server."""
+
+import base64
+import json
+
+import pytest
+import yaml
+
+from tests.chart.rendering import CHART, PROFILES, Objects, profile_options, render
+
+pytestmark = pytest.mark.xdist_group("kube_api")
+
+KINDS = "configmaps,secrets,serviceaccounts,roles,rolebindings,services,deployments,pvc,networkpolicies,ingresses,jobs"
+
+
+def helm(api, namespace, *arguments):
+    done = api.run("helm", *arguments, "--namespace", namespace, "--no-hooks")
+    assert not done.stderr
+    return done.stdout
+
+
+def install(api, profile, *options):
+    namespace = api.namespace()
+    helm(api, namespace, "install", "yard", CHART, *profile_options(profile), *options)
+    return namespace
+
+
+def live(api, namespace):
+    return Objects(api.get(namespace, KINDS, "--selector=owner!=helm")["items"])
+
+
+def admit(api, namespace, objects):
+    """Helm's own dry run misses unknown fields, and takes Pod Security's warnings lightly."""
+    options = ["--namespace", namespace, "--dry-run=server", "--validate=strict", "--warnings-as-errors"]
+    return api.run("kubectl", "create", *options, "--filename=-", stdin=yaml.safe_dump_all(objects), check=False)
+
+
+def names(objects):
+    return {(item["kind"], item["metadata"]["name"]) for item in objects}
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_installs_upgrades_rolls_back_and_uninstalls(kube_api, profile):
+    namespace = kube_api.namespace()
+    rendered = render(profile, namespace=namespace)
+    verdict = admit(kube_api, namespace, rendered)
+    assert verdict.returncode == 0, verdict.stderr
+
+    def image():
+        return yaml.safe_load(live(kube_api, namespace).data("ConfigMap", "yard-sync")["cluster.yaml"])["image"]
+
+    helm(kube_api, namespace, "install", "yard", CHART, *profile_options(profile))
+    assert names(live(kube_api, namespace)) == names(rendered) - names(rendered.all("Job"))
+    first = image()
+    helm(kube_api, namespace, "upgrade", "yard", CHART, *profile_options(profile), "--set=image=drillyard:next")
+    assert image() == "drillyard:next"
+    helm(kube_api, namespace, "rollback", "yard")
+    assert image() == first
+    helm(kube_api, namespace, "uninstall", "yard")
+    assert not live(kube_api, namespace)
+
+
+def test_admission_would_notice_a_weak_pod_or_a_misspelt_field(kube_api):
+    namespace = kube_api.namespace()
+    for change, complaint in (({"hostPID": True}, "PodSecurity"), ({"hostPDI": True}, "unknown field")):
+        job = render(namespace=namespace).one("Job", "sync")
+        job["spec"]["template"]["spec"] |= change
+        verdict = admit(kube_api, namespace, [job])
+        assert verdict.returncode and complaint in verdict.stderr
+
+
+@pytest.mark.parametrize("profile", ["trial", "production"])
+def test_the_longest_release_name_and_every_option_are_admitted(kube_api, profile):
+    namespace = kube_api.namespace()
+    values = {
+        "services": {"clusterAssignsUser": True, "nodeSelector": {"a": "1"}, "tolerations": [{"operator": "Exists"}]},
+        "imagePullSecrets": ["one", "2"],
+        "rbac": {
+            "serviceAccountAnnotations": {"example.com/role": "a: b"},
+            "extraRules": [{"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}],
+        },
+        "mlflow": {"database": {"migrate": False}, "extraHosts": ["mlflow.example.org:*"]},
+        "trial": {"storageClass": "fast"},
+        "networkPolicy": {"egress": [{"ports": [{"port": 443}]}]},
+    }
+    rendered = render(profile, values, release="y" * 53, namespace=namespace)
+    verdict = admit(kube_api, namespace, rendered)
+    assert verdict.returncode == 0, verdict.stderr
+    assert "runAsUser" not in json.dumps(rendered)
+
+
+def test_an_upgrade_keeps_the_trials_passwords_and_keys_added_by_hand(kube_api):
+    namespace = install(kube_api, "trial")
+    patch = json.dumps({"data": {"HF_TOKEN": base64.b64encode(b"added").decode()}})
+    kube_api.run("kubectl", "patch", "secret", "yard-steps", "--namespace", namespace, "--patch", patch)
+    before = live(kube_api, namespace)
+    helm(kube_api, namespace, "upgrade", "yard", CHART, *profile_options("trial"))
+    after, elsewhere = live(kube_api, namespace), render("trial")
+    for name in ("yard-steps", "yard-mlflow"):
+        assert after.data("Secret", name) == before.data("Secret", name)
+        assert after.data("Secret", name)["AWS_SECRET_ACCESS_KEY"] not in elsewhere.data("Secret", name).values()
+
+
+def allowed(api, namespace, account, requests):
+    """Which of "verb group/resource[/name]" the API server grants."""
+    user = f"system:serviceaccount:{namespace}:yard-{account}"
+    reviews = []
+    for request in requests:
+        verb, target = request.split()
+        asked = dict(zip(("group", "resource", "name"), target.split("/"), strict=False))
+        spec = {"user": user, "resourceAttributes": asked | {"verb": verb, "namespace": namespace}}
+        reviews.append({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec})
+    options = ["--filename=-", "--output=jsonpath={.status.allowed} "]
+    replies = api.run("kubectl", "create", *options, stdin=yaml.safe_dump_all(reviews)).stdout.split()
+    return {request for request, reply in zip(requests, replies, strict=True) if reply == "true"}
+
+
+LAUNCHER = {
+    "create argoproj.io/workflowtaskresults",
+    "patch argoproj.io/workflowtaskresults",
+    "get /pods",
+    "get /configmaps/kfp-launcher",
+    "get /secrets/mlpipeline-minio-artifact",
+}
+TRAINJOBS = {f"{verb} trainer.kubeflow.org/trainjobs" for verb in ("create", "get", "delete")}
+SCHEDULING = {f"{verb} pipelines.kubeflow.org/jobs" for verb in ("list", "create", "delete")} | {
+    f"{verb} pipelines.kubeflow.org/experiments" for verb in ("list", "create")
+}
+NEVER = {"create /pods", "list /secrets", "get /secrets/mlflow-credentials", "update /configmaps/yard-sync"}
+ASKED = sorted(LAUNCHER | TRAINJOBS | SCHEDULING | NEVER)
+
+
+@pytest.mark.parametrize(
+    ("profile", "options", "steps", "sync"),
+    [
+        ("production", [], LAUNCHER | TRAINJOBS, SCHEDULING),
+        ("default", ["--set-json=kubeflow.artifactSecrets=[]"], {r for r in LAUNCHER if "secrets" not in r}, set()),
+    ],
+)
+def test_each_account_may_do_its_job_and_no_more(kube_api, profile, options, steps, sync):
+    namespace = install(kube_api, profile, *options)
+    assert allowed(kube_api, namespace, "steps", ASKED) == steps
+    assert allowed(kube_api, namespace, "sync", ASKED) == sync
+    assert not allowed(kube_api, namespace, "mlflow", ASKED)
