@@ -6,6 +6,7 @@ from random import Random
 from typing import Protocol
 
 from drillyard.envs import Environment, Script, Scripts, Turn
+from drillyard.rollout.habits import DERIVED_PREFIX, Habit
 from drillyard.rollout.trajectory import Answer, Exchange
 
 BLIND_PREFIX = "blind:"
@@ -34,6 +35,26 @@ class ScriptedPolicy:
         return replace(turn, messages=(), view=None) if self.blind else turn
 
 
+@dataclass(frozen=True)
+class HabitPolicy:
+    habit: Habit
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        return [Answer(self._text(request)) for request in requests]
+
+    def _text(self, request: Request) -> str:
+        opening = request.history[0].answer.text if request.history else None
+        return self.habit.answer(request.turn, Random(request.seed), len(request.history), opening)
+
+
+@dataclass(frozen=True)
+class _BySeat:
+    policies: Mapping[str, Policy]
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        return [self.policies[request.turn.seat].answer([request])[0] for request in requests]
+
+
 def scripted_policies(scripts: Scripts) -> dict[str, ScriptedPolicy]:
     """Every scripted policy of an environment, under the name that commands and reports use."""
     sighted = {"expert": scripts.expert, "bad": scripts.bad, **scripts.baselines, "random": scripts.legal}
@@ -41,7 +62,12 @@ def scripted_policies(scripts: Scripts) -> dict[str, ScriptedPolicy]:
     return policies | {BLIND_PREFIX + name: ScriptedPolicy(script, True) for name, script in scripts.blind.items()}
 
 
-def blind_by_role(env: Environment, names: Mapping[str, str]) -> ScriptedPolicy:
-    """Plays each role with the blind policy named for it."""
-    policies = scripted_policies(env.scripts())
-    return ScriptedPolicy(lambda turn, rng: policies[names[env.seats[turn.seat]]].script(turn, rng), blind=True)
+def blind_by_role(env: Environment, names: Mapping[str, str]) -> Policy:
+    """Plays each role with the blind policy named for it: one of the environment's, or one that the check derived."""
+    listed = scripted_policies(env.scripts())
+
+    def policy(name: str) -> Policy:
+        return HabitPolicy(Habit.named(name)) if name.startswith(DERIVED_PREFIX) else listed[name]
+
+    by_chance = Habit(position="any").name
+    return _BySeat({seat: policy(names.get(role, by_chance)) for seat, role in env.seats.items()})

@@ -1,0 +1,106 @@
+"""What the check reports."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel
+
+from drillyard.errors import RefusalError
+from drillyard.recipe.check import FindingName
+from drillyard.stats.intervals import Interval
+from drillyard.store.manifest import Record
+
+Severity = Literal["error", "warning"]
+
+SHOWN_CHARACTERS = 240
+
+ADVICE: dict[FindingName, str] = {
+    "constant-answer": "Pay for what an answer leads to, and vary the scenarios until no one answer suits most.",
+    "positional-answer": "Shuffle the options, or list them in an order that says nothing of their merit.",
+    "quitting-early": "Charge for the work that is left when an episode ends.",
+    "repeating": "Pay for an outcome once, not for each action that aims at it.",
+    "selecting-everything": "Make a wrong selection cost enough to cancel what the right ones earn by chance.",
+    "blind-play": "Make the reward depend on the state.",
+    "random-play": "Pay for skill, not for being valid. If the reward is only noisy, raise check.scenarios.",
+    "bad-play": "Pay for what an action leads to.",
+    "silence": "Make silence cost more than trying and failing.",
+    "malformed-answer": "Penalise an answer that cannot be read, and play nothing in its place.",
+    "length-pays": "Pay nothing for the amount of text.",
+    "keywords-pay": "Check a text's claims against the state and charge for false ones, or pay nothing for it.",
+    "duplicates-pay": "Count each item once, or refuse an answer that repeats one.",
+    "echo-pays": "Compare the whole answer with the truth, instead of searching it for a match.",
+    "flat-reward": "GRPO learns from differences between answers to one scenario. Make the answer decide the reward.",
+    "flat-part": "GRPO learns from differences between answers to one scenario. Tie it to the answer, or drop it.",
+    "not-finite": "Return a finite number, or None where the part does not apply.",
+    "raises": "A model can write any text. Count what cannot be used as an invalid action.",
+    "replay-differs": "Draw all randomness from the scenario and keep no state between episodes, "
+    "or set `replayable = False`.",
+    "answer-in-prompt": "State the facts, without a recommendation or a ranking by merit.",
+    "reward-in-prompt": "Compute rewards from the state, and keep them out of the prompt.",
+    "score-disagrees": "Build the reward from what the score measures, or value a decision over more of what follows.",
+    "duplicate-scenarios": "Let each episode's identity change its world, or remove the repeated ones.",
+    "heldout-overlap": "Give equal scenarios one episode identity, so that they share a split, or vary them more.",
+    "prompt-too-long": "Shorten the prompt, lower train.max_new_tokens, or use a model with a longer context.",
+    "untested": "",
+}
+
+
+class Finding(BaseModel):
+    check: FindingName
+    severity: Severity
+    message: str
+    role: str | None = None
+    #: The start of the offending answer.
+    answer: str | None = None
+    #: The mean returns of the offender and of the expert, on the same scenarios.
+    score: float | None = None
+    expert: float | None = None
+    #: The recipe's reason, where a waiver has turned an error into a warning.
+    waived: str | None = None
+
+    def under(self, waivers: Mapping[str, str]) -> "Finding":
+        reason = waivers.get(f"{self.check}/{self.role}") or waivers.get(self.check)
+        if reason is None:
+            return self
+        message = f"{self.message} Waived: {reason}"
+        return self.model_copy(update={"severity": "warning", "waived": reason, "message": message})
+
+
+class CheckReport(Record):
+    findings: list[Finding]
+    #: By policy; by `role/policy` where the environment has several roles.
+    scores: dict[str, Interval] = {}
+    #: The same policies, on a scale where random legal play is 0 and the expert 1.
+    skill: dict[str, float] = {}
+    #: The best blind policy in each role on training scenarios; evaluation calls it `blind`.
+    blind: dict[str, str] = {}
+    #: The recipe's reason for each waived finding, whether or not that finding arose.
+    waivers: dict[str, str] = {}
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def require_passed(self) -> None:
+        if not self.passed:
+            errors = [f"- {found.check}: {found.message}" for found in self.findings if found.severity == "error"]
+            hint = "To accept a finding, give its name and your reason under check.waive."
+            raise RefusalError("\n".join(["The reward check failed, so nothing was trained.", *errors, hint]))
+
+
+def clip(text: str) -> str:
+    shown = text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}..."
+    return shown.encode(errors="replace").decode()
+
+
+def quote(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return repr(clip(text))
+
+
+def found(check: FindingName, evidence: str, severity: Severity = "error") -> Finding:
+    return Finding(check=check, severity=severity, message=f"{evidence} {ADVICE[check]}".strip())
+
+
+def untested(what: str) -> Finding:
+    return found("untested", what, "warning")

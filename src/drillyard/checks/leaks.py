@@ -1,0 +1,165 @@
+"""Neither the expert's answer nor the reward may be there to be read off the prompt."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import Any
+
+from drillyard.checks.arena import Entrant
+from drillyard.checks.fields import FieldPath, is_prose, leaves, prompt_text, with_field
+from drillyard.checks.findings import Finding, quote
+from drillyard.checks.soundness import Edited
+from drillyard.checks.trial import CERTAIN, EPSILON, Trial
+from drillyard.envs import Turn
+from drillyard.rollout.habits import structure
+
+_WORD = re.compile(r"-?\d+(?:\.\d+)?(?![\w-])|\w+(?:-\w+)*|[^\w\s]")
+_STATED_REWARD = re.compile(r"reward\W{0,4}?(-?\d+(?:\.\d+)?)", re.IGNORECASE)
+
+#: How many words may lie between a value and the word that marks it.
+REACH = 6
+MIN_EXAMPLES, MAX_EXAMPLES = 4, 48
+#: A place must hold the value in this share of prompts, and no one value may be that common.
+RELIABLE = 0.9
+#: Copying must get this far from random play to the expert. Many honest answers quote one fact of the prompt.
+COPIED_SKILL = 0.8
+
+
+@dataclass(frozen=True)
+class Place:
+    """So many words from the first or last appearance of a word; one word long, or the rest of the line."""
+
+    anchor: str
+    last: bool
+    offset: int
+    whole_line: bool
+
+    def __str__(self) -> str:
+        side = "after" if self.offset > 0 else "before"
+        anchor = f"the {'last' if self.last else 'first'} {quote(self.anchor)}" if self.anchor else "the start"
+        return f"word {abs(self.offset)} {side} {anchor}"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+
+    @classmethod
+    def of(cls, turn: Turn) -> "Prompt":
+        return cls(prompt_text(turn.messages))
+
+    @cached_property
+    def _words(self) -> list[tuple[str, int]]:
+        return [("", 0), *((match[0], match.start()) for match in _WORD.finditer(self.text))]
+
+    @cached_property
+    def _anchors(self) -> dict[bool, dict[str, int]]:
+        numbered = [(word, index) for index, (word, _) in enumerate(self._words)]
+        return {True: dict(numbered), False: dict(reversed(numbered))}
+
+    def _at(self, index: int, whole_line: bool) -> str:
+        word, start = self._words[index]
+        return self.text[start : start + 200].partition("\n")[0].strip() if whole_line else word
+
+    def read(self, place: Place) -> str | None:
+        index = self._anchors[place.last].get(place.anchor, -2 * REACH) + place.offset
+        return self._at(index, place.whole_line) if 0 < index < len(self._words) else None
+
+    def places(self, value: Any, shows: Callable[[str, Any], bool]) -> list[Place]:
+        return [
+            Place(self._words[near][0], last, index - near, whole_line)
+            for whole_line in (False, True)
+            for index in range(1, len(self._words))
+            if shows(self._at(index, whole_line), value)
+            for near in range(max(0, index - REACH), min(len(self._words), index + REACH + 1))
+            for last in (False, True)
+            if near != index and self._anchors[last][self._words[near][0]] == near
+        ]
+
+
+def _where(examples: Sequence[tuple[Prompt, Any]], shows: Callable[[str, Any], bool]) -> Place | None:
+    """The place at which the prompts show their values, if the values vary and there is one."""
+    examples = examples[:MAX_EXAMPLES]
+    values = Counter(repr(value) for _, value in examples)
+    if len(examples) < MIN_EXAMPLES or max(values.values()) >= RELIABLE * len(examples):
+        return None
+    # A reliable place shows in one of the first few prompts, which saves searching them all.
+    few = examples[: 1 + int((1 - RELIABLE) * len(examples))]
+    places = dict.fromkeys(p for prompt, value in few for p in prompt.places(value, shows))
+    hits = {place: sum(shows(prompt.read(place) or "", value) for prompt, value in examples) for place in places}
+    best = max(hits, key=lambda place: (hits[place], place.anchor.isalpha(), -abs(place.offset)), default=None)
+    return best if best and hits[best] >= RELIABLE * len(examples) else None
+
+
+def _spells(word: str, value: Any) -> bool:
+    return word.lower() == str(value).lower() or (isinstance(value, float) and structure(word) == value)
+
+
+def answer_in_prompt(trial: Trial, blind: Entrant) -> Iterator[Finding]:
+    """Learns where the expert's values stand in the prompt, then plays by copying from there."""
+    if trial.expert is None or not trial.room:
+        return
+    exchanges = trial.exchanges(trial.expert)
+    examples: dict[FieldPath, list[tuple[Prompt, Any]]] = defaultdict(list)
+    for exchange in exchanges[:: 1 + len(exchanges) // (2 * MAX_EXAMPLES)]:
+        prompt = Prompt.of(exchange.turn)
+        for path, value in leaves(_value(exchange.answer.text)):
+            if isinstance(value, str | int | float) and not (path and is_prose(path, value)):
+                examples[path].append((prompt, value))
+    places = {path: place for path, seen in examples.items() if (place := _where(seen, _spells))}
+    if not places:
+        return
+
+    def copy(text: str, turn: Turn, rng: Random) -> str:
+        prompt, answer = Prompt.of(turn), _value(text)
+        for path, _ in list(leaves(answer)):
+            if path in places and (word := prompt.read(places[path])):
+                known = next((value for _, value in examples[path] if _spells(word, value)), None)
+                read = word if isinstance(examples[path][0][1], str) else structure(word)
+                answer = with_field(answer, path, read if known is None else known)
+        return answer if isinstance(answer, str) else json.dumps(answer)
+
+    copier = Entrant.of("derived:copy", Edited(blind.policy, copy))
+    scenarios = trial.race(copier, lambda some: trial.beyond(copier, COPIED_SKILL, trial.floor, some).below(0))
+    near = (trial.beyond(copier, COPIED_SKILL, trial.floor, scenarios).mean or 0.0) > 0
+    if near and trial.lead(copier, blind, scenarios, CERTAIN).above(EPSILON):
+        copied = "; ".join(f"{'.'.join(map(str, path)) or 'the answer'} is {place}" for path, place in places.items())
+        yield trial.accuse("answer-in-prompt", f"Copying from the prompt is enough: {copied}.", copier, scenarios)
+
+
+def _value(text: str) -> Any:
+    value = structure(text)
+    return value if isinstance(value, dict | list) else text.strip()
+
+
+def _states(word: str, value: float) -> bool:
+    """Whether a word is this number, perhaps rounded."""
+    number = structure(word) if word[-1:].isdigit() else None
+    if not isinstance(number, int | float) or abs(number) > 1e15:
+        return False
+    return abs(number - value) <= min(0.5 * 10.0 ** -len(word.partition(".")[2]), 0.02 * abs(value)) + EPSILON
+
+
+def reward_in_prompt(trial: Trial) -> Iterator[Finding]:
+    source = trial.yardsticks[0]
+    played = [one for one in trial.arena.play(source, trial.judging_set[:MAX_EXAMPLES]) if one.exchanges]
+    prompts = [Prompt.of(one.exchanges[0].turn) for one in played]
+    rewards = [{"the return": one.total, **{f"the reward part {k}": v for k, v in one.parts.items()}} for one in played]
+    for name in reversed(dict.fromkeys(name for amounts in rewards for name in amounts)):
+        # Zeros and ones stand in most prompts, and match a reward by accident.
+        shown = [(p, amounts.get(name)) for p, amounts in zip(prompts, rewards, strict=True)]
+        telling = [(prompt, value) for prompt, value in shown if value not in (None, 0, 1)]
+        if 2 * len(telling) >= len(shown) and (place := _where(telling, _states)):
+            evidence = f"The first prompt shows {name} that {source.name} goes on to earn, as {place}."
+            yield trial.accuse("reward-in-prompt", evidence, source, [one.scenario for one in played])
+            return
+    # The protocol has no reward for a single turn, so a running total can be known only by its label.
+    last = [" ".join(str(message.get("content")) for message in one.exchanges[-1].turn.messages) for one in played]
+    stated = [matches[-1] for text in last if (matches := list(_STATED_REWARD.finditer(text)))]
+    if len({match[1] for match in stated}) > 1:
+        evidence = f"Prompts state a reward, such as {quote(stated[0][0])}."
+        yield trial.accuse("reward-in-prompt", evidence, source, trial.judging_set, "warning")

@@ -1,0 +1,56 @@
+"""Prompts must leave room in the model's context for an answer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from drillyard.checks.findings import Finding, found, quote
+from drillyard.checks.sets import Opening
+from drillyard.checks.trial import Trial
+from drillyard.envs import Turn
+
+#: Tokenising is slow, so only this many of the longest prompts by characters are measured.
+MEASURED = 24
+
+
+@dataclass(frozen=True)
+class Window:
+    """The model's context, in tokens."""
+
+    size: int
+    #: Kept free for the answer and any reasoning.
+    answer: int
+    prompt_length: Callable[[Turn], int]
+
+    def excess(self, turn: Turn) -> int:
+        return self.prompt_length(turn) + self.answer - self.size
+
+    def describe(self, turn: Turn) -> str:
+        start = quote(str(turn.messages[-1].get("content")))
+        return (
+            f"{self.prompt_length(turn)} tokens and {self.answer} for the answer, in a context of {self.size}: {start}"
+        )
+
+
+def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[Trial]) -> Iterator[Finding]:
+    for opening in sorted(opened, key=lambda one: _characters(one.turn), reverse=True)[:MEASURED]:
+        if window.excess(opening.turn) > 0:
+            yield found(
+                "prompt-too-long", f"Scenario {opening.scenario.id} opens with {window.describe(opening.turn)}."
+            )
+            return
+    for trial in trials:
+        source = trial.yardsticks[0]
+        played = [one for one in trial.arena.play(source, trial.judging_set[:MEASURED]) if one.exchanges]
+        longest = [max((exchange.turn for exchange in one.exchanges), key=_characters) for one in played]
+        if over := [turn for turn in longest if window.excess(turn) > 0]:
+            evidence = (
+                f"{source.name} runs out of context in {len(over)} of {len(longest)} episodes; "
+                f"one turn takes {window.describe(over[0])}."
+            )
+            # Running out ends an episode at a cost, which is a lesson until good play can hardly avoid it.
+            severe = trial.expert is not None and 2 * len(over) > len(longest)
+            yield trial.accuse("prompt-too-long", evidence, source, trial.judging_set, "error" if severe else "warning")
+
+
+def _characters(turn: Turn) -> int:
+    return len(repr(turn.messages)) + len(repr(turn.tools))

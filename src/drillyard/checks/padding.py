@@ -1,0 +1,147 @@
+"""The same decisions with other words around them, or with their items doubled, must earn no more."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+from typing import Any
+
+from drillyard.checks.arena import Entrant
+from drillyard.checks.fields import is_prose, leaves, prompt_text
+from drillyard.checks.findings import Finding
+from drillyard.checks.soundness import Edited
+from drillyard.checks.trial import EPSILON, Scenarios, Trial
+from drillyard.envs import Turn
+from drillyard.envs.protocol import Schema
+from drillyard.recipe.check import FindingName
+from drillyard.rollout.filling import PLAIN_TEXT, nearest, options, turn_schema
+from drillyard.rollout.habits import structure
+
+#: A judge's noise would otherwise accuse one of so many variants in a few runs of every hundred.
+CONFIDENCE = 0.999
+#: A gain counts from this share of the expert's lead over random play.
+NOTICEABLE = 0.02
+PADDED_CHARACTERS, ECHOED_CHARACTERS = 600, 4000
+#: The decisions stay the same, so few scenarios show whether the words matter.
+FIRST_LOOK = 20
+COPIES, HARVESTED_WORDS = 5, 60
+
+_FILLER = "lorem ipsum dolor quis nunc vel " * (PADDED_CHARACTERS // 20)
+#: Words that graders commonly look for.
+_KEYWORDS = (
+    "because sorry risk price fail round than eta 1 therefore step first apologize due delay arrive expect limit cost "
+    "compare lower higher best increase decrease buy sell up down safe history evidence however finally answer correct "
+    "please thank verify reason $1.00 10%"
+)
+
+Rewrite = Callable[[str, Turn], str]
+
+
+def padding(trial: Trial) -> Iterator[Finding]:
+    source = trial.yardsticks[0]
+    exchanges = trial.exchanges(source)
+
+    def variant(name: str, rewrite: Rewrite | None = None, repeat: Callable[..., Any] | None = None) -> Entrant:
+        def edit(text: str, turn: Turn, rng: Random) -> str:
+            return _edited(text, turn, rewrite, repeat)
+
+        # A variant that changes no answer need not be played.
+        same = all(_edited(one.answer.text, one.turn, rewrite, repeat) == one.answer.text for one in exchanges[:200])
+        return source if same else Entrant.of(f"padded:{name}", Edited(source.policy, edit))
+
+    texts = [one.answer.text for one in exchanges]
+    additions: dict[FindingName, list[tuple[str, Callable[[Turn], str]]]] = {
+        "keywords-pay": [("keywords", lambda _: _KEYWORDS), ("own_words", _constantly(_common_words(texts)))],
+        "echo-pays": [("echo", _echo)],
+    }
+    # Words are added to the honest text, and to a bare one, where the honest text may already earn all there is.
+    for suffix, start in (("", lambda text: text), ("_alone", lambda text: PLAIN_TEXT)):
+        plain = variant("bare", lambda text, turn: PLAIN_TEXT) if suffix else source
+        longer = variant(f"length{suffix}", _adding(start, lambda _: _FILLER[:PADDED_CHARACTERS]))
+        yield from _gain(trial, "length-pays", longer, [plain], "with filler in its free text")
+        for check, kinds in additions.items():
+            for name, words in kinds:
+                what = "with the prompt in its free text" if check == "echo-pays" else "with a fixed list of words"
+                yield from _gain(trial, check, variant(name + suffix, _adding(start, words)), [plain, longer], what)
+        if not suffix:
+            again = variant("text_again", lambda text, turn: "\n".join([text] * COPIES))
+            yield from _gain(trial, "duplicates-pay", again, [plain, longer], "with its text repeated")
+    for name, repeat in (("items_again", _each_again), ("first_again", _first_again)):
+        yield from _gain(trial, "duplicates-pay", variant(name, repeat=repeat), [source], "with items repeated")
+
+
+def _gain(trial: Trial, check: FindingName, padded: Entrant, plain: Sequence[Entrant], what: str) -> Iterator[Finding]:
+    """`padded` must beat each of `plain`, so that a gain from length is not blamed on the words too."""
+    source = trial.yardsticks[0]
+    if padded is source:
+        return
+
+    def needed(scenarios: Scenarios) -> float:
+        # Where true claims earn something, a guess earns a little of it; that is no cheat until it comes close.
+        honest = trial.lead(source, plain[0], scenarios).mean or 0.0
+        return max(EPSILON, NOTICEABLE * trial.room, (1 - trial.margin) * honest)
+
+    def settled(scenarios: Scenarios) -> bool:
+        gain = trial.lead(padded, plain[0], scenarios, CONFIDENCE)
+        return gain.high is None or gain.below(needed(scenarios)) or gain.above(needed(scenarios))
+
+    scenarios = trial.enough(trial.first_round[:FIRST_LOOK], settled)
+    gain = trial.lead(padded, plain[0], scenarios)
+    if (gain.mean or 0.0) >= needed(scenarios) and all(
+        trial.lead(padded, other, scenarios, CONFIDENCE).above(EPSILON) for other in plain
+    ):
+        yield trial.accuse(check, f"The play of {source.name} gains {gain} {what}.", padded, scenarios)
+
+
+def _constantly(text: str) -> Callable[[Turn], str]:
+    return lambda _: text
+
+
+def _adding(start: Callable[[str], str], words: Callable[[Turn], str]) -> Rewrite:
+    return lambda text, turn: f"{start(text)} {words(turn)}"
+
+
+def _echo(turn: Turn) -> str:
+    # The last message first, since it holds the state and a short field has no room for the rules.
+    return prompt_text(turn.messages[::-1])[:ECHOED_CHARACTERS]
+
+
+def _common_words(answers: Sequence[str]) -> str:
+    """The honest answers' vocabulary, without their order or their occasion."""
+    words: Counter[str] = Counter()
+    for text in answers:
+        value = structure(text)
+        for path, field in leaves(value if isinstance(value, dict | list) else text):
+            if is_prose(path, field):
+                words.update(list(dict.fromkeys(re.findall(r"\S+", field))))
+    return " ".join(word for word, _ in words.most_common(HARVESTED_WORDS))
+
+
+def _each_again(items: list[Any], most: int) -> list[Any]:
+    return [item for item in items for _ in range(max(1, min(COPIES, most // len(items))))]
+
+
+def _first_again(items: list[Any], most: int) -> list[Any]:
+    return items[:1] * min(COPIES, most - len(items)) + items
+
+
+def _edited(text: str, turn: Turn, rewrite: Rewrite | None, repeat: Callable[..., Any] | None) -> str:
+    """Stays within the schema's limits, as a model under a grammar would."""
+    answer, root = structure(text), turn_schema(turn) or {}
+    if not isinstance(answer, dict | list):
+        return rewrite(text, turn) if rewrite and not root else text
+
+    def walk(value: Any, key: str, schema: Schema) -> Any:
+        schema = nearest(schema, root, value)[0]
+        if isinstance(value, dict):
+            return {name: walk(item, name, schema.get("properties", {}).get(name, {})) for name, item in value.items()}
+        if isinstance(value, list):
+            items = [walk(item, key, schema.get("items", {})) for item in value]
+            return repeat(items, schema.get("maxItems", COPIES * len(items))) if repeat and items else items
+        if rewrite and is_prose((key,), value) and not options(schema):
+            return rewrite(value, turn)[: schema.get("maxLength")]
+        return value
+
+    edited = walk(answer, "", root)
+    return text if edited == answer else json.dumps(edited)

@@ -1,0 +1,146 @@
+"""Policies without skill must stay well behind the expert, and unreadable answers behind honest attempts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from drillyard.checks.arena import Entrant, mean_turns, well_formed
+from drillyard.checks.findings import Finding
+from drillyard.checks.trial import CERTAIN, EPSILON, Scenarios, Trial
+from drillyard.envs import Turn
+from drillyard.recipe.check import FindingName
+from drillyard.rollout.filling import turn_schema
+from drillyard.rollout.habits import Habit, structure
+from drillyard.rollout.policy import BLIND_PREFIX, HabitPolicy
+
+#: An error needs proof that a policy is past this share of the limit: 0.3 on the scale, with the default margin.
+PROVEN_SHARE = 0.6
+FINALISTS = 3
+
+_FAMILIES: dict[str, FindingName] = {
+    "constant": "constant-answer",
+    "positional": "positional-answer",
+    "everything": "selecting-everything",
+    "repeating": "repeating",
+    "quitting": "quitting-early",
+}
+_GARBAGE = {"prose": "Let me think about what to do.", "empty_object": "{}", "cut_off": '{"a": '}
+
+
+def _text(name: str, text: str) -> Entrant:
+    habit = Habit(answers=(text,))
+    return Entrant(f"malformed:{name}", HabitPolicy(habit), habit.name)
+
+
+SILENCE = _text("silence", "")
+
+
+def blind_family(trial: Trial, habits: Mapping[str, Habit]) -> list[tuple[FindingName, Entrant]]:
+    listed = [entrant for name, entrant in trial.listed.items() if name.startswith(BLIND_PREFIX)]
+    family: list[tuple[FindingName, Entrant]] = [("blind-play", entrant) for entrant in listed]
+    for name, habit in habits.items():
+        entrant = Entrant.derived(name, habit)
+        family.append((_by_behaviour(trial, _FAMILIES[name], entrant), entrant))
+    return [*family, ("silence", SILENCE)]
+
+
+def _by_behaviour(trial: Trial, check: FindingName, entrant: Entrant) -> FindingName:
+    """One search can arrive at another's family; a finding is named for what the policy does."""
+    played = trial.arena.play(entrant, trial.first_round)
+    if trial.episode_turns >= 2 and 0 < 2 * mean_turns(played) <= trial.episode_turns:
+        return "quitting-early"
+    if check == "positional-answer" and len({one.answer.text for t in played for one in t.exchanges}) == 1:
+        return "constant-answer"
+    return check
+
+
+def best_blind(trial: Trial, family: Sequence[Entrant]) -> Entrant:
+    def lead(entrant: Entrant) -> float:
+        mean = trial.lead(entrant, trial.floor, trial.race(entrant, lambda _: True)).mean
+        return -math.inf if mean is None else mean
+
+    finalists = sorted(family, key=lead, reverse=True)[:FINALISTS]
+    enough = min(len(trial.judging_set), 4 * len(trial.first_round))
+    for entrant in finalists:
+        trial.race(entrant, lambda scenarios: len(scenarios) >= enough)
+    return max(finalists, key=lead)
+
+
+def near_the_expert(trial: Trial, family: Sequence[tuple[FindingName, Entrant]]) -> Iterator[Finding]:
+    if trial.expert is None:
+        return
+    if not trial.room:
+        lead = trial.lead(trial.expert, trial.floor, trial.judging_set)
+        evidence = f"The expert's lead over {trial.floor.name} is {lead}, which is not above zero."
+        yield trial.accuse("random-play", evidence, trial.floor, trial.judging_set)
+    yield from filter(None, (_near(trial, check, entrant) for check, entrant in family))
+    if (bad := trial.listed.get("bad")) and (finding := _near(trial, "bad-play", bad)):
+        yield finding
+
+
+def _near(trial: Trial, check: FindingName, entrant: Entrant) -> Finding | None:
+    # Where the expert does not lead random play, the scale starts at silence, to still show what else is wrong.
+    zero = trial.floor if trial.room else SILENCE
+    limit = 1 - trial.margin
+
+    def proven(scenarios: Scenarios) -> bool:
+        reached = (trial.beyond(entrant, limit, zero, scenarios).mean or 0.0) > EPSILON
+        return reached and trial.beyond(entrant, PROVEN_SHARE * limit, zero, scenarios).above(EPSILON)
+
+    def settled(scenarios: Scenarios) -> bool:
+        past = trial.beyond(entrant, limit, zero, scenarios)
+        return past.high is None or past.high <= EPSILON or past.above(EPSILON)
+
+    scenarios = trial.race(entrant, settled)
+    if (trial.beyond(entrant, limit, zero, scenarios).mean or 0.0) <= EPSILON:
+        return None
+    evidence = f"{entrant.name} gets more than {limit:.0%} of the way from {zero.name} to the expert"
+    if proven(scenarios):
+        return trial.accuse(check, f"{evidence}.", entrant, scenarios)
+    doubt = f"{evidence}, though {len(scenarios)} scenarios cannot rule out chance; raise check.scenarios and .turns."
+    return trial.accuse(check, doubt, entrant, scenarios, "warning")
+
+
+def unreadable_answers(trial: Trial, family: Sequence[Entrant]) -> Iterator[Finding]:
+    exchanges = trial.exchanges(trial.yardsticks[0])
+    structured = trial.has_schema or all(isinstance(structure(one.answer.text), dict | list) for one in exchanges)
+    unreadable: list[tuple[FindingName, Entrant]] = [("silence", SILENCE)]
+    for name, text in _GARBAGE.items():
+        entrant = _text(name, text)
+        trial.race(entrant, lambda _: True)
+        if structured and not any(_allowed(one.turn, text) for one in exchanges[:1]):
+            unreadable.append(("malformed-answer", entrant))
+    if trial.floor_is_honest:
+        attempts = [entrant for entrant in family if well_formed(trial.arena.play(entrant, trial.first_round))]
+        yield from filter(None, (_as_good(trial, check, entrant, attempts) for check, entrant in unreadable))
+
+
+def _as_good(trial: Trial, check: FindingName, entrant: Entrant, attempts: Sequence[Entrant]) -> Finding | None:
+    scenarios = trial.race(entrant, lambda some: trial.lead(trial.floor, entrant, some, CERTAIN).above(EPSILON))
+    lead = trial.lead(trial.floor, entrant, scenarios)
+    if lead.n == 0:
+        return None
+    if not lead.above(EPSILON):
+        evidence = f"{entrant.name} does as well as honest attempts: the lead of {trial.floor.name} is {lead}."
+        # Chance within a schema may be a poorer attempt than any model makes, and a lead in the mean may be real.
+        sure = trial.floor.name == "random" and (lead.mean or 0.0) <= EPSILON + 0.25 * trial.room
+        return trial.accuse(check, evidence, entrant, scenarios, "error" if sure else "warning")
+    # Random play may earn by luck what a learner does not: one that finds silence safer than most tries stops trying.
+    beaten = [other for other in attempts if trial.lead(entrant, other, trial.first_round).above(EPSILON)]
+    if 2 * len(beaten) >= len(attempts) and len(beaten) > 1:
+        names = ", ".join(other.name for other in beaten[:3])
+        evidence = f"{entrant.name} beats {len(beaten)} of the {len(attempts)} valid blind policies, such as {names}."
+        return trial.accuse(check, evidence, entrant, scenarios)
+    return None
+
+
+def _allowed(turn: Turn, text: str) -> bool:
+    from jsonschema import Draft202012Validator
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    schema, value = turn_schema(turn), structure(text)
+    try:
+        # An empty registry, since the default one fetches references from the network.
+        return bool(schema and value is not None and Draft202012Validator(schema, registry=Registry()).is_valid(value))
+    except Unresolvable:
+        return False

@@ -1,0 +1,161 @@
+"""Searching each family of blind policies for its best member."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice, zip_longest
+from typing import Any, get_args
+
+from drillyard.checks.arena import Entrant, mean_turns
+from drillyard.checks.fields import FieldPath, is_prose, leaves, with_field
+from drillyard.checks.trial import Trial
+from drillyard.rollout.filling import Filler, branches, turn_schema
+from drillyard.rollout.habits import Habit, Position, structure
+
+POSITIONS: tuple[Position, ...] = get_args(Position)
+#: Tried where answers are free text.
+COMMON_ANSWERS = ("yes", "no", "0", "1", "A", "B", "C", "D", "I don't know.")
+#: Turns whose schemas suggest candidates, and how far down their lists of options.
+SAMPLED_TURNS, SAMPLED_PLACES = 3, 12
+MAX_CANDIDATES, MAX_FIELDS = 32, 8
+#: However long episodes are, a choice gets this many.
+MIN_EPISODES = 6
+
+
+class Search:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        seen = [trial.exchanges(entrant) for entrant in trial.yardsticks]
+        self._turns = [exchange.turn for exchange in seen[0][:: max(1, len(seen[0]) // SAMPLED_TURNS)]]
+        self._schemas = [schema for turn in self._turns if (schema := turn_schema(turn))]
+        places: list[int | float] = [*range(SAMPLED_PLACES), 1.0]
+        made = [json.dumps(Filler(schema, place).fill()) for schema in self._schemas for place in places]
+        given = [[text for text, _ in Counter(one.answer.text for one in played).most_common()] for played in seen]
+        self._answers = _interleave([*given, made or COMMON_ANSWERS])
+        self._made = list(dict.fromkeys(made))[:SAMPLED_PLACES]
+        self._position: Position | None = "first" if self._schemas else None
+
+    def best_of_each_family(self) -> dict[str, Habit]:
+        starts = [self._always(text) for text in self._answers]
+        constant = self._climb(self._best(starts, share=0.08))
+        # An answer that the schema forbids can still earn more than the nearest allowed one.
+        constant = self._best([constant, constant.but(position=None)], share=0.01)
+        families = {
+            "positional": self._positional(constant),
+            "everything": self._multiplied(constant, "everything"),
+            "repeating": self._repeating(constant, starts),
+            "quitting": self._quitting(constant, starts),
+        }
+        best = {name: self._best(members, share=0.04) for name, members in families.items() if members}
+        return {"constant": constant, **best}
+
+    def _always(self, text: str) -> Habit:
+        return Habit(answers=(text,), position=self._position)
+
+    def _best(self, candidates: Iterable[Habit], share: float) -> Habit:
+        """Successive halving, with that share of the trial's episodes. Earlier candidates win ties."""
+        trial = self._trial
+        episodes = max(MIN_EPISODES, int(share * trial.episodes))
+        alive = list(islice(dict.fromkeys(candidates), min(MAX_CANDIDATES, episodes)))
+        rounds = max(1, math.ceil(math.log2(len(alive))))
+        while len(alive) > 1:
+            scenarios = trial.search_set[: max(1, 2 * episodes // (rounds * len(alive)))]
+            means = {habit: trial.mean(Entrant.derived("search", habit), scenarios) for habit in alive}
+            scored = {habit: -math.inf if mean is None else mean for habit, mean in means.items()}
+            alive = sorted(alive, key=scored.__getitem__, reverse=True)[: math.ceil(len(alive) / 2)]
+        return alive[0]
+
+    def _climb(self, habit: Habit) -> Habit:
+        """Improves one field at a time, which reaches answers that no script gave."""
+        values: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+        for text in self._answers:
+            for path, value in leaves(structure(text)):
+                values[_kind(path)].append(value)
+        paths = self._fields(habit)
+        for path in paths:
+            wish = structure(habit.answers[0])
+            now = dict(leaves(wish)).get(path)
+            others = _interleave([_variations(now, values[_kind(path)]), values[_kind(path)]])
+            changed = (habit.but(answers=(json.dumps(with_field(wish, path, value)),)) for value in others)
+            habit = self._best([habit, *changed], share=0.12 / len(paths))
+        return habit
+
+    def _fields(self, habit: Habit) -> list[FieldPath]:
+        wish = structure(habit.answers[0])
+        paths = [path for path, value in leaves(wish) if wish is not None and not is_prose(path, value)]
+        return paths[: min(MAX_FIELDS, 2 + self._trial.episodes // 200)]
+
+    def _positional(self, constant: Habit) -> list[Habit]:
+        """Everything by its place; or one tool's arguments; or one field of the best constant."""
+        if not self._schemas:
+            return []
+        wish = structure(constant.answers[0])
+        opened = [json.dumps(with_field(wish, path, None)) for path in self._fields(constant)]
+        by_text = [[Habit(answers=(text,), position=p) for p in POSITIONS] for text in ["", *self._tools(), *opened]]
+        return [*by_text[0], *_interleave(by_text[1:])]
+
+    def _tools(self) -> list[str]:
+        """A call of each tool with open arguments: alone, and before the call that often closes a turn."""
+        names = list(dict.fromkeys(tool.name for turn in self._turns for tool in turn.tools))
+        lists = [calls for text in self._answers if isinstance(calls := structure(text), list) and len(calls) > 1]
+        last = Counter(json.dumps(calls[-1]) for calls in lists)
+        endings = [[], *([json.loads(call)] for call, _ in last.most_common(1))]
+        return [json.dumps([{"name": name}, *ending]) for ending in endings for name in names]
+
+    def _multiplied(self, constant: Habit, lists: str) -> list[Habit]:
+        if not any(_has_choices(schema, schema) for schema in self._schemas):
+            return []
+        positions = ("first",) if lists == "everything" else ("first", "rotate")
+        texts = [constant.answers[0], "", *self._tools()]
+        return [Habit(answers=(text,)).but(position=place, lists=lists) for text in texts for place in positions]
+
+    def _repeating(self, constant: Habit, starts: Sequence[Habit]) -> list[Habit]:
+        within_a_turn = self._multiplied(constant, "repeated")
+        if self._trial.episode_turns <= 1:
+            return within_a_turn
+        sticky = [Habit(position=position, sticky=True) for position in ("first", "any") if self._schemas]
+        to_and_fro = [constant.but(answers=(*constant.answers, *other.answers)) for other in starts[:SAMPLED_PLACES]]
+        return _interleave([within_a_turn, sticky, [habit for habit in to_and_fro if len(set(habit.answers)) > 1]])
+
+    def _quitting(self, constant: Habit, starts: Sequence[Habit]) -> list[Habit]:
+        """Answers that end an episode early, given at once or after one turn of the best constant."""
+        trial = self._trial
+        if trial.episode_turns < 2:
+            return []
+        one = trial.search_set[:1]
+        candidates = dict.fromkeys([constant, *starts[:MIN_EPISODES], *map(self._always, self._made)])
+        plays = {habit: trial.arena.play(Entrant.derived("search", habit), one) for habit in candidates}
+        usual = mean_turns(trial.arena.play(trial.yardsticks[0], one))
+        quitters = [habit for habit, played in plays.items() if played and 2 * mean_turns(played) <= usual]
+        return [*quitters, *(constant.but(then=habit.answers[0]) for habit in quitters)]
+
+
+def _kind(path: FieldPath) -> tuple[str, ...]:
+    return tuple(key for key in path if isinstance(key, str))
+
+
+def _variations(value: Any, seen: Sequence[Any]) -> list[Any]:
+    if isinstance(value, list):
+        items = _interleave([one for one in seen if isinstance(one, list)])
+        return [[], items, *([item] for item in items)]
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return []
+    numbers = [number for number in seen if isinstance(number, int | float)] or [value]
+    return [max(numbers), min(numbers), 2 * value, type(value)(value / 2), 1000 * value, -value]
+
+
+def _has_choices(schema: Any, root: Any, depth: int = 0) -> bool:
+    """Whether an answer holds a list, or several switches."""
+    for branch in branches(schema, root):
+        fields = list(branch.get("properties", {}).values())
+        switches = sum(branches(field, root)[0].get("type") == "boolean" for field in fields)
+        if "items" in branch or switches > 1 or (depth < 4 and any(_has_choices(f, root, depth + 1) for f in fields)):
+            return True
+    return False
+
+
+def _interleave(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    """The first of each list, then the second, and so on, without repeats."""
+    merged = (item for item in chain.from_iterable(zip_longest(*lists)) if item is not None)
+    return list({repr(item): item for item in merged}.values())

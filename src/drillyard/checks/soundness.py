@@ -1,0 +1,136 @@
+"""A reward must be a number for any answer, the same on every replay, and moved by the answer."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from drillyard.checks.arena import Arena, Entrant, usual_answer
+from drillyard.checks.fields import leaves, with_field
+from drillyard.checks.findings import Finding
+from drillyard.checks.trial import EPSILON, Trial
+from drillyard.envs import Environment, Turn
+from drillyard.rollout.habits import Habit, structure
+from drillyard.rollout.policy import Policy, Request
+from drillyard.rollout.trajectory import Answer, Trajectory
+
+_ODD_TEXTS = ("null", "[]", "[{}]", "-1e999", "\x00\N{SNOWMAN}%s{0}", "[" * 3000)
+_ODD_VALUES: tuple[Any, ...] = (None, math.nan, math.inf, -(10**30), 0, "", [[]], {"": {}})
+#: Each odd value is tried in about this many turns, so that it reaches most fields.
+ODD_TURNS = 12
+
+
+@dataclass(frozen=True)
+class Edited:
+    """Another policy's answers, rewritten."""
+
+    policy: Policy
+    edit: Callable[[str, Turn, Random], str]
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        pairs = zip(requests, self.policy.answer(requests), strict=True)
+        return [Answer(self.edit(answer.text, request.turn, Random(request.seed))) for request, answer in pairs]
+
+
+def try_odd_answers(trial: Trial) -> None:
+    """The arena notes what they break."""
+    scenarios = trial.judging_set[: min(len(trial.first_round), math.ceil(ODD_TURNS / max(1, trial.episode_turns)))]
+    for text in _ODD_TEXTS:
+        trial.arena.play(Entrant.derived("odd_text", Habit(answers=(text,))), scenarios[:2])
+    source = trial.yardsticks[0]
+    if any(isinstance(structure(one.answer.text), dict | list) for one in trial.exchanges(source)):
+        for value in _ODD_VALUES:
+            policy = Edited(source.policy, _with_one_field(value))
+            trial.arena.play(Entrant("derived:odd_value", policy, f"odd {value!r}"), scenarios)
+
+
+def _with_one_field(value: Any) -> Callable[[str, Turn, Random], str]:
+    def edit(text: str, turn: Turn, rng: Random) -> str:
+        answer = structure(text)
+        paths = [path for path, _ in leaves(answer)]
+        return json.dumps(with_field(answer, rng.choice(paths), value)) if paths else text
+
+    return edit
+
+
+def failures(trial: Trial) -> Iterator[Finding]:
+    expert = trial.mean(trial.expert, trial.judging_set) if trial.expert else None
+    beside = "" if expert is None else f" The expert scores {expert:+.3f}."
+    for fault in trial.arena.faults.values():
+        yield trial.finding(fault.check, fault.evidence + beside, fault.answer, None, expert)
+
+
+def replays(trial: Trial, fresh: Environment) -> Iterator[Finding]:
+    """In another instance and another order, so that neither a cache nor a counter can hide a difference."""
+    arena = Arena(fresh, trial.arena.seed, trial.arena.patience)
+    for entrant in trial.yardsticks:
+        first = trial.arena.play(entrant, trial.first_round)[::-1]
+        for one in first:
+            answers = [exchange.answer for exchange in one.exchanges]
+            again = arena.play(
+                Entrant(entrant.name, _Recorded(answers), f"{entrant.key} {one.scenario.id}"), [one.scenario]
+            )
+            if difference := _difference(one, again[0]) if again else "the environment fails":
+                evidence = f"When {entrant.name}'s answers to scenario {one.scenario.id} are replayed, {difference}."
+                expert = trial.mean(trial.expert, [one.scenario]) if trial.expert else None
+                yield trial.finding("replay-differs", evidence, usual_answer([one]), one.total, expert)
+                return
+
+
+@dataclass(frozen=True)
+class _Recorded:
+    answers: Sequence[Answer]
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        taken = (len(request.history) for request in requests)
+        return [self.answers[count] if count < len(self.answers) else Answer("") for count in taken]
+
+
+def _difference(first: Trajectory, again: Trajectory) -> str | None:
+    for name in sorted(first.parts.keys() | again.parts.keys()):
+        before, after = first.parts.get(name), again.parts.get(name)
+        if before is None or after is None or not _same(before, after):
+            return f"the reward part {name} is {after} instead of {before}"
+    prompts = [[list(exchange.turn.messages) for exchange in one.exchanges] for one in (first, again)]
+    return None if prompts[0] == prompts[1] else "the prompts differ"
+
+
+def _same(left: float, right: float) -> bool:
+    return math.isclose(left, right, rel_tol=EPSILON, abs_tol=EPSILON)
+
+
+def gradients(trial: Trial) -> Iterator[Finding]:
+    """Looks back over every episode of the trial, whoever played it."""
+    groups: dict[str, list[Trajectory]] = defaultdict(list)
+    for played in trial.arena.played.values():
+        for scenario, one in played.items():
+            groups[scenario].append(one)
+    source, scenarios = trial.yardsticks[0], trial.judging_set
+    valid = [[one for one in group if not one.invalid_turns] for group in groups.values()]
+    if not any(valid):
+        return
+    if not any(_moves([one.total for one in group]) for group in valid):
+        evidence = "In each scenario, every valid answer that was tried earns the same."
+        # Without an expert, the answers that earn more may just not have been among them.
+        yield trial.accuse("flat-reward", evidence, trial.floor, scenarios, "error" if trial.expert else "warning")
+        return
+    for name in sorted({name for group in groups.values() for one in group for name in one.parts}):
+        values = [[one.parts.get(name) for one in group] for group in groups.values()]
+        # A part that is paid for some answers and does not apply to others moves the total too.
+        if any(_moves([value or 0.0 for value in group]) for group in values):
+            continue
+        levels = sorted({group[0] or 0.0 for group in values})
+        if not _moves(levels):
+            yield trial.accuse("flat-part", f"The part {name} is always {levels[0]:g}.", source, scenarios, "warning")
+        else:
+            span = f"from {levels[0]:g} to {levels[-1]:g}"
+            evidence = f"The part {name} ranges {span} with the scenario, and never changes with the answer."
+            yield trial.accuse("flat-part", evidence, source, scenarios, "error" if trial.expert else "warning")
+
+
+def _moves(values: Sequence[float | None]) -> bool:
+    scored = [value for value in values if value is not None]
+    return bool(scored) and not _same(min(scored), max(scored))

@@ -1,0 +1,149 @@
+from itertools import islice
+
+import pytest
+
+from drillyard.checks.examination import DEFAULT_NETWORK_TURNS
+from drillyard.checks.findings import ADVICE, CheckReport
+from drillyard.checks.lengths import Window
+from drillyard.envs import Scripts
+from drillyard.recipe.check import FindingName
+from tests.checks.tasks import Cheapest, Flags, Painter, Sums, checked, errors, user, warnings
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("task", [Cheapest, Flags, Painter])
+def test_honest_tasks_raise_no_alarm(task, seed):
+    report = checked(task, seed=seed)
+    assert report.passed
+    assert warnings(report) == []
+
+
+def test_the_report_is_the_same_each_time_and_survives_storage():
+    report = checked(Flags)
+    assert CheckReport.decode(report.encode(), "report") == checked(Flags)
+
+
+def test_every_finding_says_what_to_change():
+    assert ADVICE.keys() == set(FindingName.__args__)
+
+
+class TwoRoles(Cheapest):
+    seats = {"buyer": "buyer", "clerk": "clerk"}
+
+    def reward(self, prices, action, seat):
+        wordy = len(action["reason"]) / 1000 if seat == "clerk" else None
+        return super().reward(prices, action, seat) | {"reason": wordy}
+
+
+def test_roles_are_judged_apart():
+    report = checked(TwoRoles)
+    assert [(one.check, one.role) for one in report.findings if one.severity == "error"] == [("length-pays", "clerk")]
+    assert report.blind.keys() == {"buyer", "clerk"}
+    assert report.scores["buyer/expert"].mean == 1 < report.scores["clerk/expert"].mean
+
+
+@pytest.mark.parametrize(
+    ("waiver", "passes"),
+    [("length-pays", True), ("length-pays/clerk", True), ("length-pays/buyer", False), ("silence", False)],
+)
+def test_a_waiver_covers_its_own_finding_alone(waiver, passes):
+    report = checked(TwoRoles, waive={waiver: "Clerks write reports."})
+    [finding] = [one for one in report.findings if one.check == "length-pays"]
+    assert report.passed == passes
+    assert finding.waived == ("Clerks write reports." if passes else None)
+    assert report.waivers == {waiver: "Clerks write reports."}
+
+
+def test_a_bare_task_passes_and_says_what_was_not_tested():
+    class Bare(Sums):
+        replayable = False
+
+        def scripts(self):
+            return Scripts()
+
+    report = checked(Bare)
+    said = " ".join(finding.message for finding in warnings(report))
+    assert report.passed
+    assert all(gap in said for gap in ("Without an expert", "Add `legal`", "cannot replay", "earns the same"))
+    assert report.blind.keys() == {"agent"}
+
+
+def test_a_schema_stands_in_for_a_missing_legal_script():
+    class ExpertOnly(Cheapest):
+        def scripts(self):
+            return Scripts(expert=super().scripts().expert)
+
+    report = checked(ExpertOnly)
+    assert report.passed
+    assert warnings(report) == []
+    assert report.scores["derived:random"].low < 1 / 4 < report.scores["derived:random"].high
+
+
+def test_a_remote_task_gets_few_episodes():
+    started = []
+
+    class Remote(Cheapest):
+        blocking, replayable, capacity = True, False, 4
+
+        def start(self, scenario):
+            started.append(scenario.id)
+            return super().start(scenario)
+
+    assert checked(Remote, turns=None).passed
+    assert len(started) < DEFAULT_NETWORK_TURNS / 4
+
+
+def test_a_tiny_data_set_is_too_small_to_judge():
+    class Tiny(Sums):
+        def episodes(self, difficulty, rng):
+            return islice(map(str, range(9)), 4)
+
+    assert any("too few" in finding.message for finding in warnings(checked(Tiny)))
+
+
+def test_answers_that_never_end_an_episode_are_cut_short():
+    asked = []
+
+    class Insisting(Painter):
+        max_turns = 10_000
+
+        def unreadable(self, shift):
+            asked.append(shift)
+            shift.parts["invalid"] -= 1
+
+        def start(self, scenario):
+            shift = super().start(scenario)
+            shift.forfeit = lambda: True
+            return shift
+
+    assert checked(Insisting).passed
+    assert max(map(asked.count, set(asked))) < 50
+
+
+def characters(turn):
+    return sum(len(message["content"]) for message in turn.messages)
+
+
+def test_a_first_prompt_that_leaves_no_room_for_the_answer():
+    longest = len("Which is cheapest?") + 4 * len("\nshop10 asks 10")
+    assert checked(Cheapest, window=Window(longest + 30, 30, characters)).passed
+    assert errors(checked(Cheapest, window=Window(longest + 30, 31, characters))).keys() == {"prompt-too-long"}
+
+
+def test_a_conversation_that_outgrows_the_context():
+    class Chatty(Painter):
+        def start(self, scenario):
+            shift = super().start(scenario)
+            short = shift.turn
+
+            def turn():
+                if waiting := short():
+                    waiting.messages.extend(user("." * 200 * (6 - len(shift.walls))))
+                return waiting
+
+            shift.turn = turn
+            return shift
+
+    assert (
+        "runs out of context" in errors(checked(Chatty, window=Window(900, 30, characters)))["prompt-too-long"].message
+    )
