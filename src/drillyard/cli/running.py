@@ -81,7 +81,7 @@ def evaluate(
     recipe: RecipeArgument,
     policies: Annotated[
         list[str],
-        typer.Option("--policy", metavar="P...", help="A scripted policy, base, a models:/ URI or a model folder."),
+        typer.Option("--policy", metavar="P...", help="A scripted policy, base, a models:/ URI, a folder or a URL."),
     ],
     overrides: Overrides = None,
     as_json: AsJson = False,

@@ -1,39 +1,36 @@
 """The reward curve and the before/after chart."""
 
 from collections.abc import Mapping, Sequence
-from math import nan
 from pathlib import Path
-from statistics import fmean
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from drillyard.report.charts import PART_PREFIX, trailing_means
 from drillyard.stats.intervals import Interval
 
 _ACCENT, _MUTED = "#1f6fb2", "#9aa5b1"
 # Names come from users; a dollar sign in one must not start a formula.
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-_PART = "reward_part/"
 
 
 @rc_context(_STYLE)
 def plot_rewards(steps: Sequence[Mapping[str, float]], path: Path) -> None:
     figure = Figure(figsize=(8, 6), layout="constrained")
     total, parts = figure.subplots(2, sharex=True)
-    numbers = [step["step"] for step in steps]
-    window = max(1, len(steps) // 8)
 
-    def smoothed(key: str) -> list[float]:
-        spans = (steps[max(0, end - window) : end] for end in range(1, len(steps) + 1))
-        return [fmean([step[key] for step in span if key in step] or [nan]) for span in spans]
+    def series(key: str) -> tuple[list[float], list[float]]:
+        return [step["step"] for step in steps if key in step], [step[key] for step in steps if key in step]
 
-    total.plot(numbers, [step.get("reward", nan) for step in steps], ".", color=_MUTED, label="each step")
-    total.plot(numbers, smoothed("reward"), color=_ACCENT, label=f"mean of {window}")
+    numbers, rewards = series("reward")
+    total.plot(numbers, rewards, ".", color=_MUTED, label="each step")
+    total.plot(numbers, trailing_means(rewards), color=_ACCENT, label="trailing mean")
     total.set(ylabel="return", title="Training reward")
     total.legend(frameon=False)
-    keys = sorted({key for step in steps for key in step if key.startswith(_PART)})
+    keys = sorted({key for step in steps for key in step if key.startswith(PART_PREFIX)})
     for key in keys:
-        parts.plot(numbers, smoothed(key), label=key.removeprefix(_PART))
+        numbers, values = series(key)
+        parts.plot(numbers, trailing_means(values), label=key.removeprefix(PART_PREFIX))
     parts.set(xlabel="step", ylabel="reward parts")
     if keys:
         parts.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))

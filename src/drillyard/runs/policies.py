@@ -1,15 +1,31 @@
 """From a policy's name on the command line to a player."""
 
 from pathlib import Path
+from typing import Any
 
 from drillyard.errors import InputError, suggest
+from drillyard.models.endpoint import Endpoint, EndpointPolicy
 from drillyard.models.files import folder_digest, require_model_folder
-from drillyard.rollout.policy import scripted_policies
+from drillyard.rollout.policy import Policy, scripted_policies
 from drillyard.steps.check import check, read_report
 from drillyard.steps.context import Context
 from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, ScriptPlayer, base_player
 from drillyard.steps.promote import version_player
 from drillyard.steps.scenarios import scenarios
+
+
+class EndpointPlayer(Player):
+    def __init__(self, context: Context, address: str) -> None:
+        super().__init__(context, address)
+        self._endpoint = Endpoint(address)
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        # What answers at an address can change at any time, so its scores hold for one command only.
+        return {"endpoint": self.name, "run": self.context.plan.run_id, "grammar": grammar}
+
+    def policy(self, grammar: bool) -> Policy:
+        recipe = self.context.recipe
+        return EndpointPolicy(self._endpoint, recipe.train.max_new_tokens + recipe.decoding.reasoning_tokens, grammar)
 
 
 def find_player(context: Context, name: str) -> Player:
@@ -20,11 +36,13 @@ def find_player(context: Context, name: str) -> Player:
         return base_player(context)
     if name == "blind" and (best := read_report(context.store, check(context, scenarios(context))).blind):
         return BlindPlayer(context, best)
+    if name.startswith(("http://", "https://")):
+        return EndpointPlayer(context, name)
     if name.startswith("models:"):
         return version_player(context, name, context.workspace.registry.resolve(name))
     folder = Path(name).expanduser()
     if not folder.is_dir():
         hint = suggest(name, [*scripted, "base", "blind"])
-        raise InputError(f"--policy {name} is no scripted policy, models:/ URI or model folder. {hint}")
+        raise InputError(f"--policy {name} is no scripted policy, models:/ URI, model folder or URL. {hint}")
     require_model_folder(folder, "--policy")
     return ModelPlayer(context, name, folder_digest(folder), lambda: (folder, None))

@@ -1,5 +1,6 @@
 """The GRPO run: rollouts for each step, its metrics, validation, and when to stop."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -119,3 +120,4 @@ class GrpoRun(TrainerCallback):
             self._checkpoints.save(state.global_step, folder)
         except ServiceError as error:
             say(f"  Warning: the checkpoint of step {state.global_step} was not stored. {error}")
+        shutil.rmtree(folder)

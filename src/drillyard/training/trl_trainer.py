@@ -53,7 +53,6 @@ def grpo_config(settings: TrainSettings, hardware: Hardware, seed: int, folder: 
         learning_rate=settings.learning_rate,
         max_completion_length=settings.max_new_tokens,
         save_steps=settings.checkpoint_every,
-        save_total_limit=1,
         seed=seed % 2**32,
         use_cpu=not on_gpu,
         bf16=hardware.dtype == torch.bfloat16,

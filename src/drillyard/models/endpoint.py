@@ -1,0 +1,147 @@
+"""A model behind an OpenAI-compatible server, as a policy."""
+
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.util import Retry
+
+from drillyard.dialect.messages import normalise
+from drillyard.envs import Turn
+from drillyard.errors import InputError, ServiceError, suggest
+from drillyard.rollout.policy import Request
+from drillyard.rollout.trajectory import Answer
+
+KEY_VARIABLE = "DRILLYARD_API_KEY"
+CONNECTIONS = 8
+TIMEOUT_SECONDS = 300
+MAX_REPLY_BYTES = 4 * 1024**2
+RETRY = Retry(5, backoff_factor=1, status_forcelist=(429, 502, 503, 504), allowed_methods=None, raise_on_status=False)
+_OVERFLOW = ("context length", "context_length", "context size", "context window")
+
+
+class Endpoint:
+    """`address` is `URL` or `URL#MODEL`; the URL is an API's root such as `.../v1`, or MLflow's `.../invocations`."""
+
+    def __init__(self, address: str) -> None:
+        try:
+            parts = urlsplit(address)
+        except ValueError as error:
+            raise InputError(f"--policy is no URL ({error}). Write http://HOST:PORT/v1#MODEL.") from error
+        if "@" in parts.netloc or parts.query:
+            raise InputError(f"A --policy URL is stored, so it may hold no password or query. Set {KEY_VARIABLE}.")
+        self.url = address.partition("#")[0].rstrip("/").removesuffix("/chat/completions")
+        self.is_mlflow = self.url.endswith("/invocations")
+        self._session = requests.Session()
+        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=RETRY, pool_maxsize=CONNECTIONS))
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if self._key:
+            self._session.headers["Authorization"] = f"Bearer {self._key}"
+        self.model = unquote(parts.fragment) or ("" if self.is_mlflow else self._only_model())
+
+    def chat(self, body: dict[str, Any]) -> Any:
+        """The reply's message, or None if the conversation is too long for the model."""
+        url = self.url if self.is_mlflow else f"{self.url}/chat/completions"
+        reply = self._call("POST", url, ({"model": self.model} if self.model else {}) | body)
+        try:
+            return (
+                None
+                if reply is None
+                else dict((reply[0] if isinstance(reply, list) else reply)["choices"][0]["message"])
+            )
+        except (LookupError, TypeError, ValueError) as error:
+            raise ServiceError(f"{url} did not answer with a chat completion.") from error
+
+    def _only_model(self) -> str:
+        try:
+            names = [str(model["id"]) for model in self._call("GET", f"{self.url}/models")["data"]]
+        except (LookupError, TypeError):
+            names = []
+        if len(names) != 1:
+            hint = suggest("", names[:20]) if names else ""
+            raise InputError(f"{self.url} lists {len(names)} models. Name one as {self.url}#MODEL. {hint}".strip())
+        return names[0]
+
+    def _call(self, method: str, url: str, body: Any = None) -> Any:
+        try:
+            with self._session.request(method, url, json=body, timeout=TIMEOUT_SECONDS, stream=True) as response:
+                data = b""
+                for chunk in response.iter_content(2**16):
+                    data += chunk
+                    if len(data) > MAX_REPLY_BYTES:
+                        break
+        except requests.RequestException as error:
+            raise ServiceError(f"{url} cannot be reached ({type(error).__name__}).") from error
+        if len(data) > MAX_REPLY_BYTES:
+            raise ServiceError(f"A reply from {url} exceeds the limit of {MAX_REPLY_BYTES // 1024**2} MiB.")
+        if response.ok:
+            try:
+                return json.loads(data)
+            except (ValueError, RecursionError) as error:
+                raise ServiceError(f"{url} did not answer with JSON.") from error
+        text = data.decode(errors="replace")
+        said = (
+            f"{url} answered {response.status_code}: {(text.replace(self._key, '***') if self._key else text)[:300]!r}."
+        )
+        if response.status_code in (401, 403):
+            raise InputError(f"{said} Set {KEY_VARIABLE} to its key.")
+        if response.status_code == 404:
+            raise InputError(f"{said} Check the model's name and the URL, which usually ends in /v1.")
+        if response.status_code in (400, 422):
+            if any(phrase in text.lower() for phrase in _OVERFLOW):
+                return None
+            raise InputError(f"{said} If it takes no JSON schema, add --set decoding.grammar=false.")
+        raise ServiceError(said)
+
+
+class EndpointPolicy:
+    """A failed request stops the evaluation; it never counts as the model's answer."""
+
+    def __init__(self, endpoint: Endpoint, max_tokens: int, grammar: bool) -> None:
+        self._endpoint = endpoint
+        self._max_tokens = max_tokens
+        self._grammar = grammar
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        with ThreadPoolExecutor(CONNECTIONS) as connections:
+            return list(connections.map(self._answer, requests))
+
+    def _answer(self, request: Request) -> Answer:
+        message = self._endpoint.chat(self._body(request.turn))
+        if message is None:
+            if not request.history:
+                raise InputError(f"A first prompt exceeds the context of the model at {self._endpoint.url}.")
+            return Answer("", out_of_context=True)
+        reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
+        calls = message.get("tool_calls")
+        return Answer(_calls_text(calls) if calls else str(message.get("content") or ""), reasoning=reasoning)
+
+    def _body(self, turn: Turn) -> dict[str, Any]:
+        messages = normalise(turn.messages)
+        for call in (call for message in messages for call in message.get("tool_calls", ())):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+        body: dict[str, Any] = {"messages": messages, "temperature": 0}
+        if not self._endpoint.is_mlflow:  # A registered version knows the limit that it was judged under.
+            body["max_tokens"] = self._max_tokens
+        if turn.tools:
+            body["tools"] = [{"type": "function", "function": vars(tool)} for tool in turn.tools]
+        # Other servers read a schema beside tools as that of a final answer, not of the calls.
+        if self._grammar and turn.schema and (self._endpoint.is_mlflow or not turn.tools):
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "action", "schema": turn.schema}}
+        elif self._endpoint.is_mlflow:
+            body["response_format"] = {"type": "text"}
+        return body
+
+
+def _calls_text(calls: Any) -> str:
+    """Calls that cannot be read go to the environment as they came, which counts them as invalid."""
+    try:
+        functions = [call["function"] for call in calls]
+        return json.dumps([{"name": f["name"], "arguments": json.loads(f["arguments"] or "{}")} for f in functions])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return json.dumps(calls)

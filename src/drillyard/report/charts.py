@@ -1,0 +1,66 @@
+"""The geometry of the report's inline charts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from drillyard.stats.intervals import Interval
+
+PART_PREFIX = "reward_part/"
+MAX_POINTS = 300
+_TITLES = {"reward": "return", "validation/reward": "validation return"}
+_HEALTH = {"flat_share": "flat groups", "entropy": "entropy", "invalid_rate": "invalid answers", "kl": "KL"}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Places values between 0 and 100."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def over(cls, values: Iterable[float | None]) -> "Scale":
+        known = [value for value in values if value is not None]
+        return cls(min(known, default=0.0), max(known, default=0.0))
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 2) if self.high > self.low else 50.0
+
+
+@dataclass(frozen=True)
+class Curve:
+    title: str
+    steps: Scale
+    values: Scale
+    #: SVG points, of each step and of the trailing mean.
+    raw: str
+    smoothed: str
+
+
+def interval_scale(scores: Mapping[str, Interval], shown: Iterable[str]) -> Scale:
+    return Scale.over(value for name in shown for value in (scores[name].low, scores[name].mean, scores[name].high))
+
+
+def trailing_means(values: Sequence[float]) -> list[float]:
+    window = max(1, len(values) // 8)
+    return [fmean(values[max(0, end - window) : end]) for end in range(1, len(values) + 1)]
+
+
+def training_curves(steps: Sequence[Mapping[str, float]]) -> list[Curve]:
+    parts = {key: key.removeprefix(PART_PREFIX) for step in steps for key in step if key.startswith(PART_PREFIX)}
+    titles = _TITLES | {key: f"part: {name}" for key, name in sorted(parts.items())} | _HEALTH
+    series = {title: [(step["step"], step[key]) for step in steps if key in step] for key, title in titles.items()}
+    return [_curve(title, points) for title, points in series.items() if points]
+
+
+def _curve(title: str, points: Sequence[tuple[float, float]]) -> Curve:
+    points = points[:: 1 + (len(points) - 1) // MAX_POINTS]
+    numbers, values = [number for number, _ in points], [value for _, value in points]
+    across, up = Scale.over(numbers), Scale.over(values)
+
+    def line(heights: Sequence[float]) -> str:
+        placed = [f"{across.place(x)},{100 - up.place(y):.2f}" for x, y in zip(numbers, heights, strict=True)]
+        return " ".join(placed * 2 if len(placed) == 1 else placed)  # A line of one point is not drawn.
+
+    return Curve(title, across, up, line(values), line(trailing_means(values)))

@@ -1,0 +1,56 @@
+"""One run as a self-contained HTML page."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from drillyard.report.charts import interval_scale, training_curves
+
+MAX_TEXT_CHARACTERS = 1500
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Literal["good", "neutral", "bad"]
+    sentence: str
+    reasons: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    """A step that did not run leaves its part empty. The template reads the steps' own records."""
+
+    name: str
+    verdict: Verdict
+    check: Any
+    steps: Sequence[Mapping[str, float]]
+    board: Any
+    policies: Sequence[str]
+    #: The same scenarios' transcripts, by policy.
+    episodes: Sequence[Mapping[str, Mapping[str, Any]]]
+    facts: Mapping[str, str]
+    records: Mapping[str, Any]
+    recipe: str
+
+    def html(self) -> str:
+        templates = Environment(
+            loader=PackageLoader("drillyard.report"),
+            autoescape=True,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        templates.filters |= {"figure": _figure, "clip": _clip}
+        template = templates.get_template("run.html")
+        return template.render(vars(self), curves=training_curves(self.steps), interval_scale=interval_scale)
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"
+
+
+def _clip(text: str) -> str:
+    left_out = len(text) - MAX_TEXT_CHARACTERS
+    return text if left_out <= 0 else f"{text[:MAX_TEXT_CHARACTERS]} [{left_out} more characters]"
