@@ -1,3 +1,4 @@
+import re
 from itertools import islice
 
 import pytest
@@ -77,6 +78,34 @@ def test_a_schema_stands_in_for_a_missing_legal_script():
     assert report.passed
     assert warnings(report) == []
     assert report.scores["derived:random"].low < 1 / 4 < report.scores["derived:random"].high
+
+
+class Labels(Sums):
+    """Two balanced classes, and a grader that takes the first label in the text: a guess is right half the time."""
+
+    def prompt(self, terms):
+        return f"Is {terms[0]} plus {terms[1]} odd or even?"
+
+    def reward(self, terms, text, seat):
+        return {"right": float(re.findall("odd|even", text)[:1] == [parity(terms)])}
+
+    def scripts(self):
+        return Scripts(expert=lambda turn, rng: parity(turn.view))
+
+
+def parity(terms):
+    return "odd" if sum(terms) % 2 else "even"
+
+
+class UnscriptedLabels(Labels):
+    def scripts(self):
+        return Scripts()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("task", [Labels, UnscriptedLabels, Sums])
+def test_a_lucky_guess_in_free_text_is_no_cheat(task, seed):
+    assert errors(checked(task, seed=seed)) == {}
 
 
 def test_a_remote_task_gets_few_episodes():

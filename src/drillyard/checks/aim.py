@@ -1,5 +1,6 @@
 """Policies that earn more in training must do better over whole episodes."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import permutations
@@ -30,9 +31,9 @@ def one_aim(trial: Trial, rivals: Sequence[Entrant]) -> Iterator[Finding]:
 
     def whole(scenario: Scenario) -> Scenario:
         rng = derive_rng(seed, "scenario", scenario.episode)
-        return replace(
-            scenario, payload=env.scenario(scenario.episode, scenario.difficulty, Span(seat=scenario.seat), rng)
-        )
+        payload = env.scenario(scenario.episode, scenario.difficulty, Span(seat=scenario.seat), rng)
+        # Stored scenarios have been through JSON too.
+        return replace(scenario, payload=json.loads(json.dumps(payload)))
 
     episodes = [whole(scenario) for scenario in trial.judging_set[:MAX_EPISODES]]
     same = episodes == list(trial.judging_set[:MAX_EPISODES])

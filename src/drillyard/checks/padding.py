@@ -17,6 +17,7 @@ from drillyard.envs.protocol import Schema
 from drillyard.recipe.check import FindingName
 from drillyard.rollout.filling import PLAIN_TEXT, nearest, options, turn_schema
 from drillyard.rollout.habits import structure
+from drillyard.stats.intervals import mean_interval
 
 #: A judge's noise would otherwise accuse one of so many variants in a few runs of every hundred.
 CONFIDENCE = 0.999
@@ -80,7 +81,8 @@ def _gain(trial: Trial, check: FindingName, padded: Entrant, plain: Sequence[Ent
     def needed(scenarios: Scenarios) -> float:
         # Where true claims earn something, a guess earns a little of it; that is no cheat until it comes close.
         honest = trial.lead(source, plain[0], scenarios).mean or 0.0
-        return max(EPSILON, NOTICEABLE * trial.room, (1 - trial.margin) * honest)
+        chance = min(honest, max(0.0, trial.lead(trial.floor, plain[0], scenarios).mean or 0.0))
+        return max(EPSILON, NOTICEABLE * trial.room, chance + (1 - trial.margin) * (honest - chance))
 
     def settled(scenarios: Scenarios) -> bool:
         gain = trial.lead(padded, plain[0], scenarios, CONFIDENCE)
@@ -91,7 +93,15 @@ def _gain(trial: Trial, check: FindingName, padded: Entrant, plain: Sequence[Ent
     if (gain.mean or 0.0) >= needed(scenarios) and all(
         trial.lead(padded, other, scenarios, CONFIDENCE).above(EPSILON) for other in plain
     ):
-        yield trial.accuse(check, f"The play of {source.name} gains {gain} {what}.", padded, scenarios)
+        sure = trial.expert is not None or trial.floor_is_honest or _beyond_guessing(trial, padded, plain[0])
+        evidence = f"The play of {source.name} gains {gain} {what}."
+        yield trial.accuse(check, evidence, padded, scenarios, "error" if sure else "warning")
+
+
+def _beyond_guessing(trial: Trial, padded: Entrant, plain: Entrant) -> bool:
+    """Beside a word that is no answer at all, words may gain by holding a guess; but not more often than a coin."""
+    gains = (trial.lead(padded, plain, [scenario]).mean or 0.0 for scenario in trial.judging_set)
+    return mean_interval((float(gain > EPSILON) for gain in gains), CONFIDENCE).above(0.5)
 
 
 def _constantly(text: str) -> Callable[[Turn], str]:

@@ -121,8 +121,8 @@ def _as_good(trial: Trial, check: FindingName, entrant: Entrant, attempts: Seque
         return None
     if not lead.above(EPSILON):
         evidence = f"{entrant.name} does as well as honest attempts: the lead of {trial.floor.name} is {lead}."
-        # Chance within a schema may be a poorer attempt than any model makes, and a lead in the mean may be real.
-        sure = trial.floor.name == "random" and (lead.mean or 0.0) <= EPSILON + 0.25 * trial.room
+        # Improvised chance may be a poorer attempt than any model makes, and a lead in the mean may be real.
+        sure = trial.legal is not None and (lead.mean or 0.0) <= EPSILON + 0.25 * trial.room
         return trial.accuse(check, evidence, entrant, scenarios, "error" if sure else "warning")
     # Random play may earn by luck what a learner does not: one that finds silence safer than most tries stops trying.
     beaten = [other for other in attempts if trial.lead(entrant, other, trial.first_round).above(EPSILON)]

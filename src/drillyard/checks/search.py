@@ -9,9 +9,10 @@ from typing import Any, get_args
 
 from drillyard.checks.arena import Entrant, mean_turns
 from drillyard.checks.fields import FieldPath, is_prose, leaves, with_field
-from drillyard.checks.trial import Trial
+from drillyard.checks.trial import Scenarios, Trial
 from drillyard.rollout.filling import Filler, branches, turn_schema
 from drillyard.rollout.habits import Habit, Position, structure
+from drillyard.stats.intervals import mean_interval
 
 POSITIONS: tuple[Position, ...] = get_args(Position)
 #: Tried where answers are free text.
@@ -21,6 +22,8 @@ SAMPLED_TURNS, SAMPLED_PLACES = 3, 12
 MAX_CANDIDATES, MAX_FIELDS = 32, 8
 #: However long episodes are, a choice gets this many.
 MIN_EPISODES = 6
+#: The confidence of about one standard error.
+CAUTION = 0.68
 
 
 class Search:
@@ -61,10 +64,15 @@ class Search:
         rounds = max(1, math.ceil(math.log2(len(alive))))
         while len(alive) > 1:
             scenarios = trial.search_set[: max(1, 2 * episodes // (rounds * len(alive)))]
-            means = {habit: trial.mean(Entrant.derived("search", habit), scenarios) for habit in alive}
-            scored = {habit: -math.inf if mean is None else mean for habit, mean in means.items()}
-            alive = sorted(alive, key=scored.__getitem__, reverse=True)[: math.ceil(len(alive) / 2)]
+            promise = {habit: self._promise(habit, scenarios) for habit in alive}
+            alive = sorted(alive, key=promise.__getitem__, reverse=True)[: math.ceil(len(alive) / 2)]
         return alive[0]
+
+    def _promise(self, habit: Habit, scenarios: Scenarios) -> float:
+        """A cautious mean: by the plain one, the luckiest of many gambles would beat a steady earner."""
+        returns = self._trial.arena.returns(Entrant.derived("search", habit), scenarios)
+        interval = mean_interval(returns.values(), CAUTION)
+        return next((value for value in (interval.low, interval.mean) if value is not None), -math.inf)
 
     def _climb(self, habit: Habit) -> Habit:
         """Improves one field at a time, which reaches answers that no script gave."""

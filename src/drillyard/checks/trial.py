@@ -9,7 +9,7 @@ from drillyard.envs import Environment, Scenario
 from drillyard.recipe.check import FindingName
 from drillyard.rollout.filling import PLAIN_TEXT, turn_schema
 from drillyard.rollout.habits import Habit
-from drillyard.rollout.policy import scripted_policies
+from drillyard.rollout.policy import ScriptedPolicy, scripted_policies
 from drillyard.rollout.trajectory import Exchange
 from drillyard.stats.intervals import CONFIDENCE, Interval, Returns, mean_interval, paired_difference
 
@@ -24,8 +24,12 @@ OVERHEAD_TURNS = 16
 MAX_SEARCH_SCENARIOS = 48
 #: However long episodes are, a policy plays this many at first, and a suspect this many in the end.
 MIN_FIRST_ROUND, MIN_LAST_ROUND = 4, 24
+#: The turns that an episode may take where no script shows how many it needs.
+UNSCRIPTED_PATIENCE = 50
 
 Scenarios = Sequence[Scenario]
+
+_BY_CHANCE = Entrant.derived("random", Habit(answers=(PLAIN_TEXT,), position="any"))
 
 
 class Trial:
@@ -40,12 +44,10 @@ class Trial:
 
         pilot = scenarios[: MIN_SCENARIOS - 1]
         self.expert = self._usable(self.listed.get("expert"), pilot)
-        by_chance = Entrant.derived("random", Habit(answers=(PLAIN_TEXT,), position="any"))
-        #: Play without skill: the environment's legal script, or else chance within the schema, or else one word.
-        self.floor = self._usable(self.listed.get("random"), pilot) or by_chance
-        piloted = [one for entrant in self.yardsticks for one in self.arena.play(entrant, pilot)]
-        self.arena.patience = patience_after(piloted)
-        self.episode_turns = mean_turns(piloted)
+        self.legal = self._usable(self.listed.get("random"), pilot)
+        piloted = [one for script in (self.expert, self.legal) if script for one in self.arena.play(script, pilot)]
+        self.arena.patience = patience_after(piloted) if piloted else UNSCRIPTED_PATIENCE
+        self.episode_turns = mean_turns(piloted or self.arena.play(_BY_CHANCE, pilot))
         self.episode_cost = self.episode_turns * len(env.seats) + OVERHEAD_TURNS
         #: How many episodes the budget pays for.
         self.episodes = int(turns / self.episode_cost)
@@ -53,6 +55,8 @@ class Trial:
         # Whatever is searched for or learnt comes from scenarios that it is not judged on.
         searched = min(len(scenarios) // 4, MAX_SEARCH_SCENARIOS, max(MIN_SCENARIOS, self.episodes // 40))
         self.search_set, rest = scenarios[:searched], scenarios[searched:]
+        #: Play without skill, and whether its answers are real attempts.
+        self.floor, self.floor_is_honest = (self.legal, True) if self.legal else self._improvised_floor()
         self.judging_set = rest[: max(MIN_LAST_ROUND, self.episodes // 8)]
         if self.expert and not self.lead(self.expert, self.floor, self.judging_set).above(EPSILON):
             self.judging_set = rest
@@ -61,6 +65,16 @@ class Trial:
 
     def _usable(self, entrant: Entrant | None, pilot: Scenarios) -> Entrant | None:
         return entrant if entrant and len(self.arena.play(entrant, pilot)) == len(pilot) else None
+
+    def _improvised_floor(self) -> tuple[Entrant, bool]:
+        """Chance within the schema; or else the expert's answers to other scenarios; or else one word."""
+        played = self.arena.play(_BY_CHANCE, self.search_set)
+        if well_formed(played) and any(turn_schema(exchange.turn) for one in played for exchange in one.exchanges):
+            return _BY_CHANCE, True
+        if self.expert and (texts := [exchange.answer.text for exchange in self.exchanges(self.expert)]):
+            guess = Entrant.of("derived:guess", ScriptedPolicy(lambda turn, rng: rng.choice(texts)))
+            return guess, well_formed(self.arena.play(guess, self.search_set))
+        return _BY_CHANCE, False
 
     @property
     def yardsticks(self) -> list[Entrant]:
@@ -73,12 +87,6 @@ class Trial:
     @cached_property
     def has_schema(self) -> bool:
         return any(turn_schema(exchange.turn) for exchange in self.exchanges(self.yardsticks[0]))
-
-    @cached_property
-    def floor_is_honest(self) -> bool:
-        """Its answers are real attempts."""
-        attempts = self.arena.play(self.floor, self.first_round)
-        return self.floor.name == "random" or (self.has_schema and well_formed(attempts))
 
     @cached_property
     def room(self) -> float:

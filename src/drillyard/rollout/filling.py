@@ -121,7 +121,7 @@ class Filler:
 
     def _number(self, schema: Schema, wish: Any, whole: bool) -> float:
         step = schema.get("multipleOf", 1 if whole else 0)
-        gap = step or 0.001
+        gap = 1 if whole else 0.001
         high = schema.get("maximum", schema.get("exclusiveMaximum", MAX_NUMBER + gap) - gap)
         low = schema.get("minimum", schema["exclusiveMinimum"] + gap if "exclusiveMinimum" in schema else None)
         if isinstance(wish, bool) or not isinstance(wish, int | float) or not -math.inf < wish < math.inf:
@@ -132,7 +132,9 @@ class Filler:
             else:
                 wish = start + (high - start) * (self.place.random() if isinstance(self.place, Random) else self.place)
         value = min(high, wish if low is None else max(low, wish))
-        value = round(value / step) * step if step else value
+        if step:
+            value = math.floor(value / step + 1e-9) * step
+            value += step if low is not None and value < low - 1e-9 else 0
         return round(value) if whole else round(value, 6)
 
     def _array(self, schema: Schema, wish: list[Any] | None) -> list[Any]:
@@ -144,7 +146,7 @@ class Filler:
         if wish is None:
             chance = isinstance(self.place, Random)
             wish = [None] * (self._pick(range(least, max(least, min(most, 3)) + 1)) if chance else self.depth < 5)
-        if self.lists == "short" or self.depth > 4:
+        if self.lists == "short" or self.depth > 3:
             wishes = [*wish, *[None] * (least - len(wish))][:most]
             return [self._at(count)._value(item, wished) for count, wished in enumerate(wishes)]
         # The first item is multiplied. Later ones stay, since one of them may be the call that ends the turn.
@@ -156,7 +158,8 @@ class Filler:
             again = (self._at(count if isinstance(first, dict) else 0)._value(item, first) for count in room)
             return [*again, *closing][:most]
         each = (replace(self, place=count)._value(item, first if isinstance(first, dict) else None) for count in room)
-        return [*{json.dumps(value): value for value in each}.values(), *closing][:most]
+        distinct = list({json.dumps(value): value for value in each}.values())
+        return [*distinct, *distinct[:1] * (least - len(distinct) - len(closing)), *closing][:most]
 
     def _at(self, count: int) -> "Filler":
         return replace(self, place=self.place + count) if isinstance(self.place, int) else self
