@@ -82,7 +82,7 @@ def test_shipments_budget_and_slots_stay_accounted_for_under_any_answers(seed, d
 
 def test_an_episode_is_the_mean_of_its_rounds_weighted_40_30_20_10():
     idle = {"delay": 0.4 * 0.5 ** (7 / 4), "sla": 0, "communication": 0.2 / 3, "escalation": 0.1}
-    assert earned() == pytest.approx(idle | {"invalid": 0, "forfeited": 0})
+    assert earned() == pytest.approx(idle | {"invalid": 0})
     assert total() < total([], [move(1, "R2")]) < total([move(1, "R2")])
 
 

@@ -22,9 +22,9 @@ def reward_parts(world: World, refused: int) -> dict[str, float]:
         "delivered": DELIVERED * len(world.delivered_at) / orders,
         "on_time": ON_TIME * _lateness(world).count(0) / orders,
         "expired": -EXPIRED * world.stages.count("expired") / orders,
-        "forfeited": -FORFEITED * forfeited / orders - LEAVING * bool(forfeited),
         "driving": -PER_TICK_DRIVEN * world.ticks_driven / orders,
         "invalid": -INVALID_LIMIT * refused / (refused + HALF_COST_REFUSALS),
+        **({"forfeited": -FORFEITED * forfeited / orders - LEAVING} if forfeited else {}),
     }
 
 

@@ -104,7 +104,10 @@ class Desk(ToolGame):
         return twin
 
     def earned(self) -> Mapping[str, float]:
-        return reward_parts(self._graded, self.steps, self.refused, self._forfeited)
+        parts = reward_parts(self._graded, self.steps, self.refused, self._forfeited)
+        if "escalate" not in self._options.tools:
+            del parts["escalation"]  # No other call can change it.
+        return parts
 
     def metrics(self) -> Mapping[str, float]:
         return episode_metrics(self.world, self._graded, self.calls, self.refused)

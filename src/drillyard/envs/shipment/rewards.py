@@ -51,7 +51,7 @@ def reward_parts(graded: Sequence[Grades], rounds: int, refused: int, forfeited:
         name: weight * sum(grades[index] for grades in graded) / rounds
         for index, (name, weight) in enumerate(WEIGHTS._asdict().items())
     }
-    return parts | {"invalid": -REFUSED_CALL * refused / rounds, "forfeited": -FORFEIT * forfeited}
+    return parts | {"invalid": -REFUSED_CALL * refused / rounds} | ({"forfeited": -FORFEIT} if forfeited else {})
 
 
 def episode_metrics(world: World, graded: Sequence[Grades], calls: int, refused: int) -> dict[str, float]:

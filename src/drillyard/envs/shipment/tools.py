@@ -1,7 +1,6 @@
 """The six tools, and the calls to them that are legal in a turn."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from drillyard.envs.actions import object_schema
@@ -76,7 +75,7 @@ def legal_forms(tools: Sequence[Tool], view: View, reasons: bool) -> Iterator[To
                 forms = [{"shipment_id": ids, "eta_hours": _ETA, **message}]
             case "escalate":
                 forms = [{"shipment_id": ids, **reason}]
-        yield from (replace(tool, parameters=object_schema(**form)) for form in forms)
+        yield from (Tool(tool.name, tool.description, object_schema(**form)) for form in forms)
 
 
 def _reroutes(view: View) -> Iterator[dict[str, Schema]]:
