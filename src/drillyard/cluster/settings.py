@@ -15,6 +15,7 @@ from drillyard.recipe.section import Real, Section, Texts, Whole
 from drillyard.recipe.validation import validate
 from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
 
+FILE_VARIABLE = "DRILLYARD_CLUSTER"
 OLDEST_PIPELINES = (2, 5)
 _CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|SIGNING_KEY|WEBHOOK_URL)$", re.IGNORECASE)
 #: Each of these settings reaches the pods as this variable, and defaults to its value on the sending machine.

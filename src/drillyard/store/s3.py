@@ -35,8 +35,8 @@ _KEYS_ADVICE = (
 
 
 class S3Backend:
-    def __init__(self, uri: str, copies: Path, patience: float = PATIENCE_SECONDS) -> None:
-        """Local copies go below `copies`."""
+    def __init__(self, uri: str, copies: Path, patience: float = PATIENCE_SECONDS, endpoint: str | None = None) -> None:
+        """Local copies go below `copies`. `endpoint` counts where the environment names none."""
         self._bucket, _, prefix = uri.removeprefix("s3://").partition("/")
         parts = [part for part in prefix.split("/") if part]
         if not re.fullmatch(r"\w[\w.-]{1,254}", self._bucket, re.ASCII) or {".", ".."} & set(parts):
@@ -47,7 +47,7 @@ class S3Backend:
         self._copies_root = copies
         self._copies = LocalBackend(copies.joinpath(self._bucket, *parts))
         self._patience = patience
-        self._client = _connect()
+        self._client = _connect(endpoint)
 
     def locate(self, key: str) -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}"
@@ -151,7 +151,7 @@ class S3Backend:
             pause = min(2 * pause, 2.0)
 
 
-def _connect() -> Any:
+def _connect(fallback: str | None) -> Any:
     # Many S3-compatible servers reject boto3's checksum headers, and manifests hold a SHA-256 of every file anyway.
     config = Config(
         request_checksum_calculation=os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
@@ -160,7 +160,7 @@ def _connect() -> Any:
         connect_timeout=10,
     )
     named = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    endpoint = named or os.environ.get("MLFLOW_S3_ENDPOINT_URL") or None
+    endpoint = named or os.environ.get("MLFLOW_S3_ENDPOINT_URL") or fallback
     try:
         return boto3.Session().client("s3", endpoint_url=endpoint, config=config)
     except ValueError as error:

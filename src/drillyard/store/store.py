@@ -125,11 +125,11 @@ def _manifest_key(kind: str, key: str) -> str:
     return f"{kind}/{key}/manifest.json"
 
 
-def open_store(location: str | None, home: Path) -> Store:
+def open_store(location: str | None, home: Path, *, patient: bool = True) -> Store:
     if location and location.startswith("s3://"):
-        from drillyard.store.s3 import S3Backend
+        from drillyard.store.s3 import PATIENCE_SECONDS, S3Backend
 
-        return Store(S3Backend(location, home / "copies"), home / "scratch")
+        return Store(S3Backend(location, home / "copies", PATIENCE_SECONDS if patient else 0), home / "scratch")
     if location and "://" in location:
         scheme = location.partition("://")[0]
         raise InputError(f"DRILLYARD_STORE starts with {scheme}://. Use a folder, or s3://bucket/prefix.")

@@ -1,0 +1,19 @@
+from kfp.dsl import Artifact, Dataset, Input, Metrics, Model, Output
+
+from components import component
+
+
+@component
+def evaluate(
+    job: str,
+    image: str,
+    environment: dict,
+    drawn: Input[Dataset],
+    adapter: Input[Model],
+    scores: Output[Artifact],
+    metrics: Output[Metrics],
+) -> None:
+    """Play every policy on the same held-out scenarios."""
+    from drillyard.cluster.tasks import Task
+
+    Task(job, image, environment).execute("evaluate", scores, metrics)

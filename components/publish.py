@@ -1,0 +1,19 @@
+from kfp.dsl import Artifact, Input, Metrics, Model, Output
+
+from components import component
+
+
+@component
+def publish(
+    job: str,
+    image: str,
+    environment: dict,
+    adapter: Input[Model],
+    scores: Input[Artifact],
+    merged: Output[Model],
+    metrics: Output[Metrics],
+) -> None:
+    """Merge the adapter, confirm that the saved model plays like it, and register it."""
+    from drillyard.cluster.tasks import Task
+
+    Task(job, image, environment).execute("publish", merged, metrics)

@@ -1,0 +1,21 @@
+from kfp.dsl import Dataset, Metrics, Output
+
+from components import component
+
+
+@component
+def scenarios(
+    job: str,
+    image: str,
+    environment: dict,
+    recipe: str,
+    files: str,
+    accelerator_type: str,
+    draw_seed: bool,
+    drawn: Output[Dataset],
+    metrics: Output[Metrics],
+) -> None:
+    """Fix the run's plan, and draw its training and held-out scenarios."""
+    from drillyard.cluster.tasks import Task
+
+    Task(job, image, environment).begin(recipe, files, bool(accelerator_type), draw_seed, drawn, metrics)

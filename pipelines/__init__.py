@@ -1,0 +1,1 @@
+"""The Kubeflow pipelines. `make pipeline` compiles them into the package."""

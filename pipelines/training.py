@@ -1,0 +1,68 @@
+"""From a recipe to a promoted model."""
+
+from kfp import dsl
+
+from components.check import check
+from components.evaluate import evaluate
+from components.finish import finish
+from components.promote import promote
+from components.publish import publish
+from components.scenarios import scenarios
+from components.train import train
+from pipelines.pods import DEFAULTS, ModelNodes, equip
+
+_FINISH_SECONDS = 1800
+
+
+@dsl.pipeline(name="drillyard")
+def training(
+    recipe: str,
+    image: str,
+    environment: dict,
+    files: str = "",
+    secret: str = "drillyard",
+    accelerator_type: str = DEFAULTS.accelerator_type,
+    accelerator_count: str = "1",
+    node_selector: dict = {},  # noqa: B006
+    tolerations: list = [],  # noqa: B006
+    cpu: str = DEFAULTS.cpu,
+    memory: str = DEFAULTS.memory_request,
+    draw_seed: bool = False,
+    train_job: str = "",
+) -> None:
+    """Draw scenarios, check the reward, train, evaluate, publish and promote.
+
+    Args:
+        recipe: A built-in recipe's name, or a recipe's YAML text.
+        image: Drillyard's image, or one derived from it.
+        environment: Variables for every task: DRILLYARD_STORE, MLFLOW_TRACKING_URI and perhaps AWS_ENDPOINT_URL.
+        files: The recipe's own files, as `drillyard submit` packs them.
+        secret: A Secret whose keys become variables in every task.
+        accelerator_type: For the tasks that run a model. Leave it empty for CPUs.
+        accelerator_count: For training. The other tasks that run a model take one.
+        node_selector: For the tasks that run a model.
+        tolerations: For the tasks that run a model.
+        cpu: Requested by the tasks that run a model.
+        memory: Requested by the tasks that run a model.
+        draw_seed: Replace the recipe's seed with one drawn for this run.
+        train_job: The settings of a TrainJob on several nodes, as `drillyard submit` writes them.
+    """
+    run = {"job": dsl.PIPELINE_JOB_ID_PLACEHOLDER, "image": image, "environment": environment}
+    finishing = finish(**run, train_job=train_job)
+    equip(finishing, image, secret, _FINISH_SECONDS)
+    with dsl.ExitHandler(finishing, name="steps"):
+        drawing = scenarios(**run, recipe=recipe, files=files, accelerator_type=accelerator_type, draw_seed=draw_seed)
+        drawn = drawing.outputs["drawn"]
+        checking = check(**run, drawn=drawn)
+        learning = train(**run, train_job=train_job, drawn=drawn, findings=checking.outputs["findings"])
+        adapter = learning.outputs["adapter"]
+        evaluating = evaluate(**run, drawn=drawn, adapter=adapter)
+        publishing = publish(**run, adapter=adapter, scores=evaluating.outputs["scores"])
+        promoting = promote(**run, drawn=drawn, merged=publishing.outputs["merged"])
+
+        for task in (drawing, checking, learning, evaluating, publishing, promoting):
+            equip(task, image, secret)
+        nodes = ModelNodes(accelerator_type, node_selector, tolerations, cpu, memory)
+        nodes.place(learning, accelerator_count)
+        for task in (evaluating, publishing, promoting):
+            nodes.place(task)

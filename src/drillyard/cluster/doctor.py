@@ -1,0 +1,173 @@
+"""Trying each thing that a run depends on, the way a run would use it."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub as hub
+from pydantic import BaseModel
+
+from drillyard.cluster.kubeflow import HOST_VARIABLE, Address, Kubeflow
+from drillyard.cluster.settings import load_cluster_file
+from drillyard.cluster.spec import shortcomings
+from drillyard.errors import DrillyardError, ServiceError, redact
+from drillyard.models.base import pin_base
+from drillyard.recipe import Recipe
+from drillyard.runs.resolve import workspace_from_environment
+from drillyard.steps.context import Workspace
+from drillyard.store import open_store
+
+Severity = Literal["ok", "warning", "error", "skipped"]
+Verdict = tuple[Severity, str]
+
+# A run outlasts an outage; somebody at the keyboard wants to hear of it.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", "AWS_MAX_ATTEMPTS": "2"}
+_EXPERIMENT = "drillyard-doctor"
+
+
+class Finding(BaseModel):
+    check: str
+    severity: Severity
+    message: str
+
+
+def examine(
+    recipe: Recipe, cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None
+) -> Iterator[Finding]:
+    """One failure does not hide the next."""
+    workspace = workspace_from_environment()
+    checks: dict[str, Callable[[], Verdict]] = {
+        "store": lambda: _store(workspace),
+        "mlflow": lambda: _mlflow(workspace),
+        "device": lambda: _device(recipe),
+        "hub": _hub_token,
+        "base": lambda: _base(recipe, workspace),
+        "kubeflow": lambda: _kubeflow(cluster, host, namespace, token_file),
+    }
+    for name, check in checks.items():
+        try:
+            severity, message = check()
+        except (DrillyardError, OSError) as error:
+            severity, message = "error", str(error)
+        yield Finding(check=name, severity=severity, message=redact(message))
+
+
+def _store(workspace: Workspace) -> Verdict:
+    backend = open_store(workspace.store_location, workspace.home, patient=False).backend
+    key, place = f"doctor/{uuid.uuid4().hex}", backend.locate("")
+    backend.create(key, b"first")
+    try:
+        if backend.create(key, b"second") or backend.read(key) != b"first":
+            raise ServiceError(
+                f"{place} ignores conditional writes (If-None-Match), so two runs could both promote. "
+                "Use a server that honours them."
+            )
+        if key not in backend.keys("doctor"):
+            raise ServiceError(f"{place} does not list a file that was just written. Use a consistent server.")
+    finally:
+        backend.delete(key)
+    workspace.home.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(workspace.home).free / 1024**3
+    return "ok", f"{place} writes, reads, lists and deletes. {free:.0f} GiB are free in {workspace.home}."
+
+
+def _mlflow(workspace: Workspace) -> Verdict:
+    """Uploads a file, since artifacts take another way than metrics, with other credentials."""
+    from drillyard.registry.tracking import Tracker
+
+    with _variables(_IMPATIENT):
+        try:
+            connection = workspace.registry.connection
+            tracker = Tracker.begin(connection, _EXPERIMENT, _EXPERIMENT, reopen_finished=True)
+        except ServiceError as error:
+            raise ServiceError(
+                f"{error} Check MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+                "and that the server's --allowed-hosts lists this host with its port."
+            ) from error
+        note = workspace.home / "doctor.txt"
+        note.write_text("Written by drillyard doctor.\n")
+        try:
+            tracker.log_file(note, "doctor")
+        except ServiceError as error:
+            raise ServiceError(
+                f"{error} It answers, but takes no artifacts. If they go straight to S3, this machine needs "
+                "AWS_ENDPOINT_URL and keys for that bucket."
+            ) from error
+        finally:
+            note.unlink()
+            tracker.end("FINISHED")
+    return "ok", f"{connection.uri} takes runs and artifacts."
+
+
+def _device(recipe: Recipe) -> Verdict:
+    import torch
+
+    from drillyard.models.hardware import choose_hardware
+
+    hardware = choose_hardware(recipe.compute)
+    precision = str(hardware.dtype).removeprefix("torch.")
+    if hardware.device == "cpu":
+        if shutil.which("nvidia-smi") and recipe.compute.device == "auto":
+            return "warning", "An NVIDIA driver is installed, but PyTorch sees no GPU. Install its CUDA build."
+        return "ok", f"The CPU, with {torch.get_num_threads()} threads, in {precision}."
+    try:
+        ones = torch.ones(8, 8, device=hardware.device, dtype=hardware.dtype)
+        (ones @ ones).sum().item()
+    except RuntimeError as error:
+        return (
+            "error",
+            f"The GPU cannot compute: {error}. Install a build of PyTorch that fits the card and its driver.",
+        )
+    card = torch.cuda.get_device_properties(0)
+    return (
+        "ok",
+        f"{torch.cuda.device_count()} x {card.name} with {card.total_memory / 1024**3:.0f} GiB, in {precision}.",
+    )
+
+
+def _hub_token() -> Verdict:
+    if not hub.get_token():
+        return "skipped", "HF_TOKEN is not set. Only gated and private models, and publish.hub_repo, need it."
+    try:
+        return "ok", f"The Hub knows the token as {hub.whoami()['name']}'s."
+    except Exception as error:  # The Hub's client lets its HTTP library's exceptions through.
+        if getattr(getattr(error, "response", None), "status_code", None) == 401:
+            return "error", "The Hub rejects the token. Make a new one, and set HF_TOKEN to it."
+        return "warning", f"The Hub could not be asked about the token ({type(error).__name__})."
+
+
+def _base(recipe: Recipe, workspace: Workspace) -> Verdict:
+    """No weights are fetched."""
+    if (base := recipe.model.base).startswith("s3://"):
+        if open_store(base, workspace.home, patient=False).backend.read("config.json") is None:
+            return "error", f"model.base {base} has no config.json. Name a Hugging Face model folder."
+        return "ok", f"{base} holds a model."
+    return "ok", f"{recipe.model.base} is at revision {pin_base(recipe.model).revision[:12]}."
+
+
+def _kubeflow(cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None) -> Verdict:
+    settings = load_cluster_file(cluster)
+    if not (host or cluster or os.environ.get(HOST_VARIABLE)):
+        return "skipped", f"{HOST_VARIABLE} is not set. Only submit and schedule need it."
+    kubeflow = Kubeflow(Address.find(host, namespace, token_file), settings.pipelines_version)
+    answers = f"{kubeflow.host} lists {len(kubeflow.recurring_runs())} recurring runs."
+    if cluster:
+        settings.variables()
+    warning = shortcomings(kubeflow.version)
+    return ("warning", f"{answers} {warning}") if warning else ("ok", answers)
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,57 @@
+"""The last task: it tells the webhook, and ends the MLflow run. Either happens even if the other cannot."""
+
+from typing import Any
+
+from drillyard.cluster.job import Job
+from drillyard.cluster.webhook import Event, notify
+from drillyard.errors import DrillyardError
+from drillyard.progress import say
+from drillyard.runs.order import Step
+from drillyard.runs.pipeline import fail
+from drillyard.runs.run import Run
+from drillyard.steps.promote import DECISION, Decision
+
+_NO_WORD = (
+    "The pod left no message: it did not start, passed its deadline, ran out of memory or was pre-empted. "
+    "See its events in Kubeflow."
+)
+
+
+def end(job: Job) -> None:
+    try:
+        job.load()
+        event = _event(job)
+    except DrillyardError as error:
+        notify(Event(event="failed", reasons=[job.pod.scrub(str(error))], step="finish", **_identity(job)))
+        raise
+    say(event.summary)
+    if not job.state.notified and notify(event):
+        job.update(notified=True)
+    if job.state.run_id:
+        run = Run.open(job.workspace, job.state.run_id)
+        if event.model_uri:
+            run.tracker.end("FINISHED")
+        else:
+            fail(run, "\n".join(event.reasons))
+
+
+def _event(job: Job) -> Event:
+    """From the store, since older servers do not tell an exit task how the run went."""
+    state = job.state
+    if state.done and state.step is Step.PROMOTE and state.result:
+        decision = job.workspace.store.load(Decision, state.result, DECISION)
+        return Event(
+            event="promoted" if decision.promoted else "refused",
+            step=state.step,
+            reasons=decision.reasons,
+            model_uri=decision.model_uri,
+            **_identity(job),
+        )
+    step = list(Step)[len(state.step.and_earlier())] if state.done else state.step
+    return Event(
+        event="refused" if state.refused else "failed", step=step, reasons=[state.error or _NO_WORD], **_identity(job)
+    )
+
+
+def _identity(job: Job) -> dict[str, Any]:
+    return {"name": job.state.name, "run_id": job.state.run_id, "kubeflow_run_id": job.id}

@@ -1,0 +1,116 @@
+"""One Kubeflow run, as its tasks see it: a record in the store that tells how far it has come."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import isfinite
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from drillyard.cluster.parcel import Parcel
+from drillyard.cluster.pod import Pod
+from drillyard.errors import DrillyardError, InputError, RefusalError
+from drillyard.recipe import load_recipe
+from drillyard.runs.order import Step
+from drillyard.runs.resolve import resolve, workspace_from_environment
+from drillyard.seeds import derive_seed
+from drillyard.store.manifest import Manifest, Record
+
+if TYPE_CHECKING:
+    from drillyard.runs.run import Run
+
+
+class JobState(Record):
+    name: str | None = None
+    #: MLflow's id of the run, once there is one.
+    run_id: str | None = None
+    step: Step = Step.SCENARIOS
+    done: bool = False
+    #: Of the last step that was done.
+    result: Manifest | None = None
+    error: str | None = None
+    refused: bool = False
+    notified: bool = False
+
+
+class Job:
+    def __init__(self, job_id: str, pod: Pod) -> None:
+        if not job_id.replace("-", "").isalnum():
+            raise InputError(f"The run's id is {job_id!r}, which Kubeflow should have filled in. Upgrade Kubeflow.")
+        self.id, self.pod = job_id, pod
+        self.workspace = workspace_from_environment()
+        self.state = JobState()
+        self._key = f"kubeflow/{job_id}.json"
+        self._run: Run | None = None
+
+    def load(self) -> None:
+        self.state = self.workspace.store.read(JobState, self._key) or JobState()
+
+    def update(self, **changes: Any) -> None:
+        self.state = self.state.model_copy(update=changes)
+        self.workspace.store.backend.write(self._key, self.state.encode())
+
+    @contextmanager
+    def attempt(self, step: Step) -> Iterator[None]:
+        """Kubeflow retries every failure alike, so a refusal is remembered, and its retry does nothing."""
+        self.load()
+        if self.state.refused:
+            raise RefusalError(self.state.error)
+        self.update(step=step, done=False, error=None, notified=False)
+        try:
+            yield
+        except BaseException as error:
+            known = isinstance(error, DrillyardError)
+            reason = self.pod.scrub(str(error) if known else f"{type(error).__name__}: {error}")
+            with suppress(DrillyardError):
+                self.update(error=reason, refused=isinstance(error, RefusalError))
+            if self._run:
+                from drillyard.runs.pipeline import fail
+
+                # Not left to the last task, which does not run when the whole run is terminated.
+                fail(self._run, reason)
+            raise
+        self.update(done=True)
+
+    def begin(self, recipe: str, files: str, accelerated: bool, draw_seed: bool) -> "Run":
+        if self.state.run_id:
+            return self.resume()
+        source = Parcel(recipe, files).unpack(self.pod.home / "recipe", self.workspace.store)
+        # From the run's id, so that a retry draws the same.
+        overrides = [f"seed={derive_seed('scheduled', self.id)}"] if draw_seed else []
+        overrides += ["compute.device=cuda"] if accelerated else []
+        loaded = load_recipe(source, overrides)
+        self.update(name=loaded.name)
+        context = resolve(loaded, self.workspace)
+
+        from drillyard.runs.run import Run
+
+        self._run = Run.begin(context, self.id, reopen_finished=True)
+        self.update(run_id=self._run.id)
+        return self._run
+
+    def resume(self) -> "Run":
+        """MLflow shows the run as running again, if an earlier attempt has failed."""
+        from drillyard.registry.tracking import Tracker
+        from drillyard.runs.run import Run
+
+        if not self.state.run_id:
+            raise InputError(f"{self.workspace.store.backend.locate(self._key)} is gone. Start a new run.")
+        self._run = Run.open(self.workspace, self.state.run_id)
+        Tracker.begin(self.workspace.registry.connection, self._run.context.recipe.name, self.id, reopen_finished=True)
+        return self._run
+
+    def execute(self, run: "Run", step: Step, result: Any, metrics: Any) -> None:
+        """Kubeflow's artifacts describe the result; its files stay in the store, where the next task finds them."""
+        from drillyard.runs.findings import step_metrics
+
+        record, store = run.execute(step), self.workspace.store
+        manifest = record.manifest
+        self.update(result=manifest)
+        facts = {"run_id": run.id, "location": store.backend.locate(manifest.folder), "digest": manifest.digest}
+        facts |= {"model_uri": record.model_uri} if record.model_uri else {}
+        result.metadata.update(facts)
+        Path(result.path).write_text(json.dumps(facts | {"manifest": manifest.model_dump(mode="json")}, indent=2))
+        for name, value in (step_metrics(store, step, manifest) | {f"{step}/seconds": record.seconds}).items():
+            if value is not None and isfinite(value):
+                metrics.log_metric(name, float(value))

@@ -1,0 +1,53 @@
+"""Setting up a task's process. Libraries read these variables on import, so nothing heavy is imported here."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from drillyard.errors import redact
+
+SCRATCH = Path("/var/drillyard/scratch")
+SECRET = Path("/var/drillyard/secret")
+NAMESPACE_VARIABLE = "DRILLYARD_KUBEFLOW_NAMESPACE"
+# Shorter values, such as a user's name, also occur in ordinary words.
+_SHORTEST_SECRET = 12
+
+
+@dataclass(frozen=True)
+class Pod:
+    home: Path
+    secrets: tuple[str, ...] = field(repr=False)
+
+    def scrub(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        return redact(text)
+
+
+@contextmanager
+def entered(job: str, image: str, environment: Mapping[str, object]) -> Iterator[Pod]:
+    """The run's variables, then the Secret's, and an empty home."""
+    secrets = _read_secret(Path(os.environ.get("DRILLYARD_SECRET_FOLDER") or SECRET))
+    os.environ.update({name: _text(value) for name, value in environment.items()} | secrets)
+    on_volume = SCRATCH.is_dir()
+    if on_volume:
+        os.environ.setdefault("HF_HOME", str(SCRATCH / "huggingface"))
+    with TemporaryDirectory(prefix="home-", dir=SCRATCH if on_volume else None, ignore_cleanup_errors=True) as home:
+        os.environ.update(DRILLYARD_HOME=home, DRILLYARD_KUBEFLOW_RUN_ID=job, DRILLYARD_IMAGE=image)
+        yield Pod(Path(home), tuple(value for value in secrets.values() if len(value) >= _SHORTEST_SECRET))
+
+
+def _read_secret(folder: Path) -> dict[str, str]:
+    """A volume brings whichever keys the Secret has. Older servers cannot make optional variables of them."""
+    files = [file for file in folder.glob("*") if re.fullmatch(r"[A-Za-z_]\w*", file.name) and file.is_file()]
+    # A value made with echo or from a file ends in a newline that no server expects.
+    return {file.name: file.read_text(encoding="utf-8-sig").rstrip("\r\n") for file in files}
+
+
+def _text(value: object) -> str:
+    """Kubeflow turns a whole number into a double."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

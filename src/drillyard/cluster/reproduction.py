@@ -1,0 +1,21 @@
+"""Reproducing a model version on the cluster, in the image that made it."""
+
+import os
+from pathlib import Path
+
+from drillyard.cluster.kubeflow import Address, Kubeflow
+from drillyard.cluster.launch import Launch, pod_parameters
+from drillyard.cluster.settings import FILE_VARIABLE, load_cluster_file
+from drillyard.cluster.spec import REPRODUCTION, fitted
+
+
+def submit_reproduction(model_uri: str, image: str) -> dict[str, str]:
+    """Kubeflow's id of the run, and its page. Kubeflow and the cluster file are named by the environment."""
+    file = os.environ.get(FILE_VARIABLE)
+    settings = load_cluster_file(Path(file) if file else None, {"image": image})
+    parameters = pod_parameters(settings) | {"model_uri": model_uri}
+    kubeflow = Kubeflow(Address.find(), settings.pipelines_version)
+    spec = fitted(REPRODUCTION, settings, kubeflow.version)
+    return kubeflow.submit(
+        Launch("reproductions", spec, parameters, settings.service_account), f"reproduce {model_uri}"
+    )

@@ -1,0 +1,128 @@
+"""The compiled pipelines. `kfp.local` ignores what a pod asks of Kubernetes, so that is asserted here."""
+
+import json
+import re
+
+import pytest
+
+from drillyard.cluster.settings import OLDEST_PIPELINES, Pods
+from drillyard.cluster.spec import PIPELINE, REPRODUCTION, fitted
+from pipelines.compile import compile_into
+
+NEWEST = (2, 18)
+MODEL_STEPS = {"train", "evaluate", "publish", "promote"}
+#: Those fields of Kubeflow Pipelines 2.5.0's KubernetesExecutorConfig that a pipeline may use.
+FIELDS_OF_OLDEST = {
+    "activeDeadlineSeconds": None,
+    "secretAsVolume": {"secretName", "mountPath", "optional", "secretNameParameter"},
+    "secretAsEnv": {"secretName", "keyToEnv", "secretNameParameter"},
+    "nodeSelector": {"labels", "nodeSelectorJson"},
+    "podMetadata": {"labels", "annotations"},
+    "imagePullSecret": {"secretName", "secretNameParameter"},
+    "fieldPathAsEnv": {"name", "fieldPath"},
+    "tolerations": {"key", "operator", "value", "effect", "tolerationSeconds", "tolerationJson"},
+    "genericEphemeralVolume": {"volumeName", "mountPath", "accessModes", "size", "storageClassName", "metadata"},
+    "emptyDirMounts": {"volumeName", "mountPath", "medium", "sizeLimit"},
+}
+
+
+def tasks(compiled=PIPELINE, server=NEWEST, **settings):
+    """Each task with its container, its pod's settings and the parameters that its graph has."""
+    graph, platform = fitted(compiled, Pods(**settings), server)
+    pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    return {
+        name: task
+        | graph["deploymentSpec"]["executors"][f"exec-{name}"]
+        | {"pod": pods[f"exec-{name}"], "offered": set(component["inputDefinitions"]["parameters"])}
+        for component in (graph["root"], *graph["components"].values())
+        for name, task in component.get("dag", {}).get("tasks", {}).items()
+        if f"exec-{name}" in pods
+    }
+
+
+def mounts(task):
+    return {mount["mountPath"]: mount for mount in task["pod"]["emptyDirMounts"]}
+
+
+def test_the_shipped_pipelines_are_fresh(tmp_path):
+    compile_into(tmp_path)
+    for shipped in (PIPELINE, REPRODUCTION):
+        assert shipped.read_text() == (tmp_path / shipped.name).read_text(), "Run `make pipeline`."
+
+
+def test_every_task_is_bounded_uncached_and_installs_nothing():
+    found = tasks(retries=5, deadline_hours=2, model_billions=8)
+    assert set(found) == MODEL_STEPS | {"scenarios", "check", "finish"}
+    for name, task in found.items():
+        retry, deadline = task["retryPolicy"], task["pod"]["activeDeadlineSeconds"]
+        assert (retry["maxRetryCount"], deadline) == ((3, "1800") if name == "finish" else (5, "7200"))
+        assert (retry["policy"], retry["backoffMaxDuration"]) == ("POLICY_ALWAYS", f"{deadline}s")
+        assert task["container"]["resources"]["resourceMemoryRequest"]
+        assert mounts(task)["/var/drillyard/scratch"]["sizeLimit"] == "106Gi"
+        assert not task["cachingOptions"].get("enableCache")
+        assert "pip" not in " ".join(task["container"]["command"])
+    assert found["finish"]["triggerPolicy"] == {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
+
+
+def test_only_the_steps_that_run_a_model_go_to_accelerators():
+    found = tasks()
+    for name, task in found.items():
+        placed = {
+            "accelerator" in task["container"]["resources"],
+            *(key in task["pod"] for key in ("nodeSelector", "tolerations")),
+        }
+        assert placed == {name in MODEL_STEPS}
+    counts = {name: found[name]["container"]["resources"]["accelerator"]["resourceCount"] for name in MODEL_STEPS}
+    assert "accelerator_count" in counts.pop("train")
+    assert set(counts.values()) == {"1"}
+
+
+@pytest.mark.parametrize("compiled", [PIPELINE, REPRODUCTION])
+def test_each_parameter_that_a_pod_refers_to_is_handed_down_to_it(compiled):
+    for task in tasks(compiled, secret="keys").values():
+        inputs = task["inputs"]["parameters"]
+        in_container = set(re.findall(r"inputs\.parameters\['(.*?)']", json.dumps(task["container"])))
+        assert "pipelinechannel--image" in in_container
+        assert {inputs[name]["componentInputParameter"] for name in in_container} <= task["offered"]
+        in_pod = set(re.findall(r'"componentInputParameter": "(.*?)"', json.dumps(task["pod"])))
+        assert in_pod and in_pod <= task["offered"]
+        assert inputs["environment"]["componentInputParameter"].removeprefix("pipelinechannel--") == "environment"
+
+
+def test_training_has_shared_memory_unless_it_is_turned_off():
+    shared = mounts(tasks(shared_memory="8Gi")["train"])["/dev/shm"]
+    assert (shared["medium"], shared["sizeLimit"]) == ("Memory", "8Gi")
+    assert "/dev/shm" not in mounts(tasks(shared_memory=None)["train"])
+
+
+def test_a_storage_class_makes_the_disk_a_claim():
+    train = tasks(storage_class="fast", disk="200Gi")["train"]
+    (claim,) = train["pod"]["genericEphemeralVolume"]
+    assert (claim["size"], claim["storageClassName"]) == ("200Gi", "fast")
+    assert claim["mountPath"] == "/var/drillyard/scratch" not in mounts(train)
+
+
+def test_pods_get_labels_and_secrets_by_name():
+    assert not any("secretAsVolume" in task["pod"] for task in tasks().values())
+    for task in tasks(secret="keys", image_pull_secrets=["pull"], labels={"team": "a"}).values():
+        assert task["pod"]["podMetadata"]["labels"] == {"team": "a", "app.kubernetes.io/part-of": "drillyard"}
+        assert task["pod"]["imagePullSecret"] == [{"secretName": "pull"}]
+        assert task["pod"]["secretAsVolume"][0]["secretNameParameter"]["componentInputParameter"].endswith("secret")
+
+
+@pytest.mark.parametrize("compiled", [PIPELINE, REPRODUCTION])
+def test_the_oldest_server_knows_every_field(compiled):
+    settings = {"secret": "a", "image_pull_secrets": ["b"], "storage_class": "c", "annotations": {"d": "e"}}
+    assert set(fitted(compiled, Pods(), OLDEST_PIPELINES)[1]["platforms"]["kubernetes"]) == {"deploymentSpec"}
+    for task in tasks(compiled, OLDEST_PIPELINES, **settings).values():
+        assert set(task["retryPolicy"]) == {"maxRetryCount", "backoffDuration", "backoffFactor", "backoffMaxDuration"}
+        for name, value in task["pod"].items():
+            if known := FIELDS_OF_OLDEST[name]:
+                assert all(set(entry) <= known for entry in (value if isinstance(value, list) else [value]))
+
+
+def test_the_task_that_waits_for_a_train_job_holds_no_accelerator():
+    found = tasks(nodes=2)
+    assert "accelerator" not in found["train"]["container"]["resources"]
+    assert "nodeSelector" not in found["train"]["pod"]
+    assert "accelerator" in found["evaluate"]["container"]["resources"]

@@ -1,0 +1,115 @@
+"""A stand-in for Kubeflow Pipelines' API server, which checks each request against the API's generated models."""
+
+import json
+import re
+import uuid
+from urllib.parse import parse_qsl, urlsplit
+
+import kfp_server_api
+from google.protobuf import json_format
+from kfp.kubernetes.kubernetes_executor_config_pb2 import KubernetesExecutorConfig
+from kfp.pipeline_spec import pipeline_spec_pb2
+
+TOKEN, NAMESPACE = "a-bearer-token", "team"
+PAGE_SIZE = 2
+_COLLECTIONS = {
+    "experiments": ("V2beta1Experiment", "experiment_id", "experiments"),
+    "runs": ("V2beta1Run", "run_id", "runs"),
+    "recurringruns": ("V2beta1RecurringRun", "recurring_run_id", "recurringRuns"),
+}
+_PARAMETER_TYPES = {"STRING": str, "BOOLEAN": bool, "STRUCT": dict, "LIST": list}
+
+
+def conforms(value, kind):
+    """Like the server, and unlike the client's own parser, it allows no unknown field."""
+    if match := re.fullmatch(r"list\[(.*)]|dict\(str, (.*)\)", kind):
+        return all(conforms(item, match[1] or match[2]) for item in (value if match[1] else value.values()))
+    model = getattr(kfp_server_api, kind, None)
+    if model is None:
+        # 64-bit numbers are declared as text, and accepted either way.
+        return isinstance(value, {"str": (str, int), "bool": bool, "int": int, "datetime": str, "object": object}[kind])
+    if hasattr(model, "allowable_values"):
+        return value in model.allowable_values
+    kinds = {model.attribute_map[name]: kind for name, kind in model.openapi_types.items()}
+    return all(name in kinds and conforms(item, kinds[name]) for name, item in value.items())
+
+
+def require_runnable(body):
+    spec = body["pipeline_spec"]
+    json_format.ParseDict(spec["pipeline_spec"], pipeline_spec_pb2.PipelineSpec())
+    json_format.ParseDict(spec["platform_spec"], pipeline_spec_pb2.PlatformSpec())
+    for pod in spec["platform_spec"]["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
+        json_format.ParseDict(pod, KubernetesExecutorConfig())
+    declared, given = (
+        spec["pipeline_spec"]["root"]["inputDefinitions"]["parameters"],
+        body["runtime_config"]["parameters"],
+    )
+    assert {name for name, input in declared.items() if not input.get("isOptional")} <= set(given) <= set(declared)
+    assert all(isinstance(value, _PARAMETER_TYPES[declared[name]["parameterType"]]) for name, value in given.items())
+
+
+class KubeflowServer:
+    def __init__(self):
+        self.release, self.multi_user = "2.18.2", True
+        self.stored = {name: [] for name in _COLLECTIONS}
+        #: (method, collection) of each request.
+        self.requests = []
+        #: The status with which to refuse a (method, collection).
+        self.failures = {}
+        #: What a run's state is said to be, at each look.
+        self.states = []
+
+    @property
+    def runs(self):
+        return self.stored["runs"]
+
+    @property
+    def schedules(self):
+        return self.stored["recurringruns"]
+
+    def __call__(self, request, body):
+        try:
+            status, reply = self._answer(request, json.loads(body or "{}"))
+        except (AssertionError, json_format.ParseError) as error:
+            status, reply = 400, f"Invalid input: {error!r}"
+        reply = reply if status == 200 else {"code": 2, "message": reply}
+        return status, {"Content-Type": "application/json"}, json.dumps(reply).encode()
+
+    def _answer(self, request, body):
+        url = urlsplit(request.path)
+        collection, _, wanted = url.path.removeprefix("/pipeline/apis/v2beta1/").partition("/")
+        if collection == "healthz":
+            return 200, {"tag_name": self.release, "multi_user": self.multi_user}
+        self.requests.append((request.command, collection))
+        query = dict(parse_qsl(url.query))
+        if self.multi_user and request.headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, "User identity is empty"
+        if status := self.failures.get((request.command, collection)):
+            return status, "The database is away"
+        if collection not in _COLLECTIONS:
+            return 404, "Not Found"
+        model, id_field, list_field = _COLLECTIONS[collection]
+        items = self.stored[collection]
+        if wanted:
+            item = next((item for item in items if item[id_field] == wanted), None)
+            if item and request.command == "DELETE":
+                items.remove(item)
+                return 200, {}
+            return (200, item | {"state": self.states.pop(0)}) if item else (404, "Not found")
+        experiment = next(
+            (e for e in self.stored["experiments"] if e["experiment_id"] == body.get("experiment_id")), {}
+        )
+        if self.multi_user and (experiment or body or query).get("namespace") != NAMESPACE:
+            return 403, "Unauthorized access"
+        if request.command == "POST":
+            assert conforms(body, model)
+            if collection != "experiments":
+                assert experiment
+                require_runnable(body)
+            items.append(body | {id_field: str(uuid.uuid4())})
+            return 200, items[-1]
+        for predicate in json.loads(query.get("filter", "{}")).get("predicates", ()):
+            items = [item for item in items if item[predicate["key"]] == predicate["stringValue"]]
+        start = int(query.get("page_token", 0))
+        page = {list_field: items[start : start + PAGE_SIZE]} if items else {}
+        return 200, page | ({"next_page_token": str(start + PAGE_SIZE)} if items[start + PAGE_SIZE :] else {})
