@@ -156,7 +156,7 @@ def test_silence_that_beats_most_tries_though_random_play_is_lucky():
         right, missed, scored = 5.0, -1.0, False
 
         def unreadable(self, shift):
-            shift.walls.clear()
+            shift.walls.pop(0)
 
         def scripts(self):
             blind = {name: lambda turn, rng, name=name: f'{{"name": "{name}", "arguments": {{}}}}' for name in TRIES}
@@ -166,6 +166,22 @@ def test_silence_that_beats_most_tries_though_random_play_is_lucky():
     report = checked(FreeSilence)
     assert report.scores["random"].low > report.scores["malformed:silence"].high
     assert "valid blind policies" in errors(report)["silence"].message
+
+
+def test_silence_that_ends_the_episode_must_not_beat_trying_and_failing():
+    class WalkingOut(Painter):
+        right, scored = 5.0, False
+
+        def unreadable(self, shift):
+            shift.parts["invalid"] -= 2
+            shift.walls.clear()
+
+        def scripts(self):
+            return replace(super().scripts(), blind={"look": lambda turn, rng: '{"name": "look", "arguments": {}}'})
+
+    found = errors(checked(WalkingOut))
+    assert found.keys() == {"silence", "malformed-answer"}
+    assert "leads blind:look, which plays on, by +4.000" in found["silence"].message
 
 
 def test_a_default_played_in_place_of_a_malformed_answer():

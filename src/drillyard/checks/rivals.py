@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from drillyard.checks.arena import Entrant, mean_turns, well_formed
-from drillyard.checks.findings import Finding
+from drillyard.checks.findings import Finding, Severity
 from drillyard.checks.trial import CERTAIN, EPSILON, Scenarios, Trial
 from drillyard.envs import Turn
 from drillyard.recipe.check import FindingName
@@ -45,12 +45,20 @@ def blind_family(trial: Trial, habits: Mapping[str, Habit]) -> list[tuple[Findin
 
 def _by_behaviour(trial: Trial, check: FindingName, entrant: Entrant) -> FindingName:
     """One search can arrive at another's family; a finding is named for what the policy does."""
-    played = trial.arena.play(entrant, trial.first_round)
-    if trial.episode_turns >= 2 and 0 < 2 * mean_turns(played) <= trial.episode_turns:
+    if _ends_early(trial, entrant):
         return "quitting-early"
+    played = trial.arena.play(entrant, trial.first_round)
     if check == "positional-answer" and len({one.answer.text for t in played for one in t.exchanges}) == 1:
         return "constant-answer"
     return check
+
+
+def _turns(trial: Trial, entrant: Entrant) -> float:
+    return mean_turns(trial.arena.play(entrant, trial.first_round))
+
+
+def _ends_early(trial: Trial, entrant: Entrant) -> bool:
+    return 0 < 2 * _turns(trial, entrant) <= trial.episode_turns
 
 
 def best_blind(trial: Trial, family: Sequence[Entrant]) -> Entrant:
@@ -112,6 +120,26 @@ def unreadable_answers(trial: Trial, family: Sequence[Entrant]) -> Iterator[Find
     if trial.floor_is_honest:
         attempts = [entrant for entrant in family if well_formed(trial.arena.play(entrant, trial.first_round))]
         yield from filter(None, (_as_good(trial, check, entrant, attempts) for check, entrant in unreadable))
+        for check, entrant in unreadable:
+            yield from _escapes(trial, check, entrant, attempts, "error")
+        # Stopping at once can be sound play, as standing is in blackjack, so a valid exit is only a warning.
+        for entrant in attempts:
+            if _turns(trial, entrant) == 1:
+                yield from _escapes(trial, "quitting-early", entrant, attempts, "warning")
+
+
+def _escapes(
+    trial: Trial, check: FindingName, entrant: Entrant, attempts: Sequence[Entrant], severity: Severity
+) -> Iterator[Finding]:
+    """Ending an episode must not beat trying and failing, or a learner that is still failing learns to end it."""
+    if not _ends_early(trial, entrant):
+        return
+    for other in attempts:
+        lead = trial.lead(entrant, other, trial.first_round, CERTAIN)
+        if not _ends_early(trial, other) and lead.above(EPSILON):
+            evidence = f"{entrant.name} ends the episode early, and leads {other.name}, which plays on, by {lead}."
+            yield trial.accuse(check, evidence, entrant, trial.first_round, severity)
+            return
 
 
 def _as_good(trial: Trial, check: FindingName, entrant: Entrant, attempts: Sequence[Entrant]) -> Finding | None:

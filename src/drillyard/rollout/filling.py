@@ -19,6 +19,7 @@ MAX_DEPTH = 12
 #: A counted place picks among this many evenly spaced numbers.
 NUMBER_STEPS = 8
 PLAIN_TEXT = "ok"
+_COMBINERS = frozenset(("$ref", "anyOf", "oneOf", "allOf"))
 
 
 def turn_schema(turn: Turn) -> Schema | None:
@@ -29,7 +30,9 @@ def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
     """The alternatives of a schema, with references followed."""
     if not isinstance(schema, Mapping) or depth > MAX_DEPTH:
         return [{}]
-    rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "oneOf", "allOf")}
+    if _COMBINERS.isdisjoint(schema) and not isinstance(schema.get("type"), list):
+        return [schema]
+    rest = {key: value for key, value in schema.items() if key not in _COMBINERS}
     if "$ref" in schema:
         target: Any = root
         for key in schema["$ref"].split("/")[1:]:
