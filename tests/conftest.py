@@ -9,6 +9,8 @@ for name in list(os.environ):
     if name.startswith(("DRILLYARD_", "MLFLOW_", "AWS_")):
         del os.environ[name]
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Otherwise importing bitsandbytes asks the Hub for an optional kernel.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 # Tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
