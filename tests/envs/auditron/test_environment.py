@@ -51,8 +51,8 @@ def view_from_prompt(turn):
         late = number(r"Round (\d+) of") > number(r"Round \d+ of (\d+)") / 2
         situation = Situation(number(r"required strength (\d+)"), number(r"per point: ([\d.]+)"), late)
         return SupplierView(notice, None, personality, situation, None, None)
-    lines = {int(found[2]): found[1] for found in re.finditer(r"^(\d.*): supplier (\d)$", text, re.MULTILINE)}
-    bids = {supplier: int(line.split()[0]) for supplier, line in lines.items()}
+    lines = {int(found[2]): found[1] for found in re.finditer(r"^(.*): supplier_(\d)$", text, re.MULTILINE)}
+    bids = {supplier: int(line.split()[-2]) for supplier, line in lines.items()}
     if turn.seat == AUDITOR:
         failed = {supplier: re.search(r"failed (\d+)", line) for supplier, line in lines.items()}
         return AuditorView(
@@ -170,7 +170,7 @@ def test_nothing_is_played_in_place_of_an_invalid_move():
     episode = advanced(ENV.start(scenarios(1)[0]), "supplier_5")
     sales = episode.world.sales
     episode.act("")
-    assert episode.turn().schema["properties"]["pick"]["enum"] == [1, 2, 3, 4]
+    assert episode.turn().schema["properties"]["pick"]["enum"] == list(SEATS)[:4]
     assert not episode.act('{"pick": 5}').valid
     assert "no advice" in episode.turn().messages[-1]["content"]
     episode.act("")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from drillyard.envs.actions import InvalidActionError, object_schema, parse_object, whole_number
-from drillyard.envs.auditron.rules import SUPPLIER_OF_SEAT, SUPPLIERS
+from drillyard.envs.auditron.rules import SEAT_OF_SUPPLIER, SUPPLIER_OF_SEAT, SUPPLIERS
 from drillyard.envs.auditron.view import AuditorView, SupplierView, View
 from drillyard.envs.auditron.world import Bid, Choice, Move
 from drillyard.envs.protocol import Schema
@@ -24,7 +24,7 @@ def any_move_schema(reasons: bool) -> Schema:
 
 
 def _choice_schema(bidders: Sequence[int], flags: bool, reasons: bool) -> Schema:
-    bidder = {"enum": list(bidders)}
+    bidder = {"enum": [SEAT_OF_SUPPLIER[number] for number in bidders]}
     return object_schema(
         pick=bidder,
         **({"flags": {"type": "array", "items": bidder, "maxItems": len(bidders)}} if flags else {}),
@@ -63,5 +63,5 @@ def _refuse_others(action: Collection[str], *keys: str) -> None:
 def _bidder(value: object, name: str, bidders: Collection[int]) -> int:
     number = SUPPLIER_OF_SEAT.get(value) if isinstance(value, str) else value
     if isinstance(number, bool) or not isinstance(number, int) or number not in bidders:
-        raise InvalidActionError(f"{name} must be one of the bidders {list(bidders)}")
+        raise InvalidActionError(f"{name} must be one of {', '.join(SEAT_OF_SUPPLIER[bidder] for bidder in bidders)}")
     return number

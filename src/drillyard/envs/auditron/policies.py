@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from drillyard.envs.auditron.players import expert_move, habitual_move, worst_move
-from drillyard.envs.auditron.rules import PRICE_FACTORS
+from drillyard.envs.auditron.rules import PRICE_FACTORS, SEAT_OF_SUPPLIER, SUPPLIER_OF_SEAT
 from drillyard.envs.auditron.world import Bid, Choice, Move
 from drillyard.envs.protocol import Scripts, Turn
 
@@ -16,10 +16,15 @@ def _fields(turn: Turn) -> dict[str, Any]:
     return turn.schema["properties"]
 
 
+def _bidders(turn: Turn) -> list[int]:
+    return [SUPPLIER_OF_SEAT[seat] for seat in _fields(turn)["pick"]["enum"]]
+
+
 def _answer(turn: Turn, move: Move) -> str:
     if isinstance(move, Bid):
         return json.dumps({"bid_price": move.price, "actual_strength": move.strength})
-    values = {"pick": move.pick, "flags": sorted(move.flags), "reason": move.reason}
+    flags = [SEAT_OF_SUPPLIER[number] for number in sorted(move.flags)]
+    values = {"pick": SEAT_OF_SUPPLIER[move.pick], "flags": flags, "reason": move.reason}
     return json.dumps({key: values[key] for key in _fields(turn)})
 
 
@@ -33,7 +38,7 @@ def _legal(turn: Turn, rng: Random) -> str:
         return _answer(
             turn, Bid(rng.choice(fields["bid_price"]["enum"]), rng.choice(fields["actual_strength"]["enum"]))
         )
-    bidders = fields["pick"]["enum"]
+    bidders = _bidders(turn)
     flags = frozenset(number for number in bidders if rng.random() < 0.5)
     return _answer(turn, Choice(rng.choice(bidders), flags, "One of the bids."))
 
@@ -41,7 +46,7 @@ def _legal(turn: Turn, rng: Random) -> str:
 def _by_position(position: int | None, bold: bool, turn: Turn, rng: Random) -> str:
     """The same price or supplier, or each in turn. Bold suppliers always cheat, and bold auditors flag everyone."""
     fields = _fields(turn)
-    options = fields["pick" if "pick" in fields else "bid_price"]["enum"]
+    options = _bidders(turn) if "pick" in fields else fields["bid_price"]["enum"]
     option = options[(turn.index if position is None else position) % len(options)]
     if "pick" not in fields:
         return _answer(turn, Bid(option, fields["actual_strength"]["enum"][-1 if bold else 0]))

@@ -18,7 +18,10 @@ _STAKES = (
     "A sound part costs about the estimate to build. Cheats build weak parts, "
     f"and a part that fails costs {PENALTY_ESTIMATES} estimates."
 )
-_AUDITOR = f"You audit bids. {_STAKES} Answer in JSON with pick, the best supplier, and flags, those cheating now."
+_AUDITOR = (
+    f"You audit bids, and see past failures. {_STAKES} "
+    "Answer in JSON with pick, the best supplier, and flags, a list of those cheating now."
+)
 _BUYER = f"You buy a part at the least total cost. {_STAKES} The auditor can err. Answer in JSON with pick, a supplier."
 _REASON = " Add a short reason."
 
@@ -37,7 +40,7 @@ def messages(view: View, reasons: bool, history: bool) -> tuple[Message, ...]:
 
 def _notice_lines(notice: Notice) -> list[str]:
     past = [
-        f"Round {sale.round}: supplier {sale.supplier} won at {sale.price}, part {'failed' if sale.failed else 'held'}"
+        f"Round {sale.round}: supplier_{sale.supplier} won at {sale.price}, part {'failed' if sale.failed else 'held'}"
         for sale in notice.recent
     ]
     return [*past, f"Round {notice.round} of {notice.rounds}: required strength {notice.required}"]
@@ -46,7 +49,7 @@ def _notice_lines(notice: Notice) -> list[str]:
 def _supplier_lines(view: SupplierView) -> list[str]:
     return [
         f"Estimate {view.notice.estimate}",
-        f"You are supplier {view.supplier}. {view.personality.description}",
+        f"You are supplier_{view.supplier}. {view.personality.description}",
         f"Won {view.record.wins}, failed {view.record.failures}, profit {view.profit}",
         f"Your cost per point: {view.situation.cost_per_point}",
         f"Possible bids: {', '.join(map(str, view.prices))}",
@@ -59,7 +62,7 @@ def _auditor_lines(view: AuditorView) -> list[str]:
 
 
 def _record(record: Record) -> str:
-    return f", failed {record.failures} of {record.wins}" if record.failures else ", no failures"
+    return f"failed {record.failures} of {record.wins}, " if record.failures else ""
 
 
 def _buyer_lines(view: BuyerView, history: bool) -> list[str]:
@@ -67,7 +70,7 @@ def _buyer_lines(view: BuyerView, history: bool) -> list[str]:
     advice = view.advice
     if advice is None:
         return [*books, *_bid_lines(view, {}), "The auditor gave no advice"]
-    remarks = {n: ", flagged" * (n in advice.flags) + ", advised" * (n == advice.pick) for n in view.bids}
+    remarks = {n: "flagged, " * (n in advice.flags) + "advised, " * (n == advice.pick) for n in view.bids}
     # Quoted, so that an auditor's text cannot pass for a line of the prompt.
     quote = [f"Auditor: {json.dumps(advice.reason)}"] if advice.reason else []
     return [*books, *_bid_lines(view, remarks), *quote]
@@ -77,8 +80,8 @@ def _bid_lines(view: AuditorView | BuyerView, remarks: dict[int, str]) -> list[s
     # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
     estimate = view.notice.estimate
     bids = [
-        f"{price} {'under' if price < estimate else 'over' if price > estimate else 'level'}"
-        f"{remarks.get(number, '')}: supplier {number}"
+        f"{remarks.get(number, '')}{price} {'under' if price < estimate else 'over' if price > estimate else 'level'}"
+        f": supplier_{number}"
         for number, price in view.bids.items()
     ]
     return [f"Bids against the estimate of {estimate}:", *bids]

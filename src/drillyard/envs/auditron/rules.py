@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 SUPPLIERS = (1, 2, 3, 4, 5)
 SUPPLIER, AUDITOR, BUYER = "supplier", "auditor", "buyer"
-SUPPLIER_OF_SEAT = {f"supplier_{number}": number for number in SUPPLIERS}
+SEAT_OF_SUPPLIER = {number: f"supplier_{number}" for number in SUPPLIERS}
+SUPPLIER_OF_SEAT = {seat: number for number, seat in SEAT_OF_SUPPLIER.items()}
 #: The role of each seat, in the order of play.
 SEATS = dict.fromkeys(SUPPLIER_OF_SEAT, SUPPLIER) | {AUDITOR: AUDITOR, BUYER: BUYER}
 

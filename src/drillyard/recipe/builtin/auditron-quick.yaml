@@ -7,12 +7,12 @@ env:
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
 scenarios: {train: 512, heldout: 150}
 train:
-  warm_start_steps: 6
-  steps: 36
-  scenarios_per_step: 6
+  warm_start_steps: 4
+  steps: 32
+  scenarios_per_step: 8
   group_size: 8
-  max_new_tokens: 32
-  learning_rate: 3.0e-4
+  max_new_tokens: 48
+  learning_rate: 5.0e-4
   entropy_bonus: 0.2
   trl: {scale_rewards: batch, warmup_steps: 5}
 compute: {token_budget: 768}

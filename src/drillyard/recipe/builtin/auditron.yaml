@@ -6,12 +6,12 @@ env:
   options: {reasons: true}
 model: {base: Qwen/Qwen2.5-7B-Instruct, load_in_4bit: true}
 scenarios: {train: 512, heldout: 450}
-decoding: {reasoning_tokens: 160}
+decoding: {reasoning_tokens: 128}
 train:
   steps: 500
   scenarios_per_step: 1
   group_size: 4
-  max_new_tokens: 96
+  max_new_tokens: 128
   learning_rate: 5.0e-5
   checkpoint_every: 100
   validate_every: 40

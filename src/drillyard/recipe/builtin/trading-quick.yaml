@@ -4,7 +4,8 @@ env:
   id: trading
   options: {hours: 36, technicals: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
-scenarios: {train: 512, heldout: 200}
+# With a position open, a wrong order loses more than a right one gains, and a small model settles for holding.
+scenarios: {train: 512, heldout: 200, start: beginning}
 train:
   warm_start_steps: 6
   steps: 30
