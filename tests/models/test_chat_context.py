@@ -142,10 +142,10 @@ def test_a_tiny_model_learns_a_tool_task_of_several_turns_from_its_own_tokens_al
         return scores
 
     with mock.patch.multiple(TreeEngine, sample=sampling, score=scoring):
-        result = project.run("train.scenarios_per_step=4", "train.max_new_tokens=128", until="train")
-    history = sorted(project.mlflow.get_metric_history(result["run_id"], "train/reward"), key=lambda m: m.step)
-    rewards = [metric.value for metric in history]
-    assert rewards[-1] > rewards[0] + 0.4, rewards
+        result = project.run("train.steps=6", "train.scenarios_per_step=4", "train.max_new_tokens=128", until="train")
+    history = project.mlflow.get_metric_history(result["run_id"], "train/reward_part/alarm")
+    guesses = [-metric.value for metric in sorted(history, key=lambda metric: metric.step)]
+    assert guesses[-1] < 0.3 < 0.6 < guesses[0], guesses
     assert trained <= sampled
     chat = chat_of(family("qwen2_5"))
     assert {chat.tokenizer.decode(row.context).count("<|im_start|>assistant") for row in trained} == {1, 2, 3}

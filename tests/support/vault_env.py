@@ -47,9 +47,12 @@ class Attempt(Episode):
         return "Code " + str(self.code) * 8
 
     def outcome(self):
-        guessed = bool(self.tried) and not self.informed
-        opened = self.informed and self.tried[:1] == [self.code]
-        return Outcome({"agent": {"opened": float(opened), "alarm": -float(guessed), "invalid": -2.0 * self.invalid}})
+        parts = {"door": 0.0, "alarm": 0.0, "invalid": -2.0 * self.invalid}
+        if self.tried and self.informed:
+            parts["door"] = 2.0 if self.tried[0] == self.code else -1.0
+        elif self.tried:
+            parts["alarm"] = -1.0
+        return Outcome({"agent": parts})
 
 
 class Vault(Environment):
