@@ -1,28 +1,162 @@
-"""The commands that move and explain the champion alias."""
+"""The commands that move and explain the champion alias, and that share and tidy versions."""
 
+from datetime import UTC, date, datetime, time
 from typing import Annotated
 
 import typer
 
 from drillyard.cli.options import AsJson, outcome
-from drillyard.errors import RefusalError
+from drillyard.errors import InputError, RefusalError, blaming, redact
 
 commands = typer.Typer()
+
+ModelUri = Annotated[str, typer.Argument(metavar="MODEL_URI", help="models:/NAME/VERSION or models:/NAME@ALIAS")]
+ModelName = Annotated[str, typer.Argument(metavar="NAME", help="A registered model's name.")]
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the history.")]
+
+MAX_REASON_CHARACTERS = 2000
 
 
 @commands.command()
 def promote(
-    model_uri: Annotated[str, typer.Argument(metavar="MODEL_URI", help="models:/NAME/VERSION or models:/NAME@ALIAS")],
+    model_uri: ModelUri,
+    force: Annotated[bool, typer.Option("--force", help="Skip the gate, but not the audit. Needs --reason.")] = False,
+    reason: Reason = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a version the champion, if its held-out scores show that it is better."""
     with outcome(as_json) as result:
+        reason = _recordable(reason)
+        if force != bool(reason):
+            raise InputError('--force and --reason go together: --force --reason "why the gate should not decide".')
+
         from drillyard.cli.tables import show_decision
-        from drillyard.runs.pipeline import promote_version
+        from drillyard.runs.release import force_version, promote_version
         from drillyard.runs.resolve import workspace_from_environment
 
-        decision = promote_version(workspace_from_environment(), model_uri)
-        result |= decision.model_dump(mode="json", exclude={"format"})
+        workspace = workspace_from_environment()
+        decision = force_version(workspace, model_uri, reason) if reason else promote_version(workspace, model_uri)
+        result |= decision.as_json()
         show_decision(decision)
-        if decision.champion_uri != decision.model_uri:
+        if not decision.promoted and decision.champion_uri != decision.model_uri:
             raise RefusalError(f"The gate declined {decision.model_uri}.")
+
+
+@commands.command()
+def rollback(name: ModelName, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Restore the previous champion."""
+    with outcome(as_json) as result:
+        reason = _recordable(reason)
+
+        from drillyard.cli.tables import show_text
+        from drillyard.runs.release import roll_back
+        from drillyard.runs.resolve import workspace_from_environment
+
+        move = roll_back(workspace_from_environment(), name, reason)
+        result |= {"champion_uri": f"models:/{name}/{move.version}", "move": move.as_json()}
+        show_text(f"Rolled back: {result['champion_uri']} is the champion.")
+
+
+@commands.command()
+def history(
+    name: ModelName,
+    at: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Tell the champion at a time, or at the end of a date. UTC.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the moves of the champion alias."""
+    with outcome(as_json) as result:
+        moment = None if at is None else _moment(at)
+
+        from drillyard.cli.release_views import show_history
+        from drillyard.registry.promotions import PromotionLog, moves_until
+        from drillyard.runs.resolve import workspace_from_environment
+
+        workspace = workspace_from_environment()
+        moves = PromotionLog(workspace.store, workspace.registry, name).moves()
+        moves = moves_until(moves, moment) if moment else moves
+        champion = f"models:/{name}/{moves[-1].version}" if moves else None
+        result |= {"champion_uri": champion, "moves": [move.as_json() for move in moves]}
+        if not as_json:
+            show_history(moves, champion, moment)
+
+
+@commands.command()
+def card(model_uri: ModelUri, as_json: AsJson = False) -> None:
+    """Print a version's model card, made from its evidence."""
+    with outcome(as_json) as result:
+        from drillyard.lineage.dossier import Dossier
+        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.runs.sharing import card_of
+
+        workspace = workspace_from_environment()
+        result["card"] = card_of(workspace, Dossier.of(workspace, workspace.registry.resolve(model_uri)))
+        if not as_json:
+            print(result["card"], end="")
+
+
+@commands.command()
+def push(
+    model_uri: ModelUri,
+    repo: Annotated[str, typer.Argument(metavar="OWNER/NAME", help="A repository on the Hugging Face Hub.")],
+    public: Annotated[bool, typer.Option("--public", help="Create it public, or accept that it is.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Audit a version, and push its merged model and card to the Hub."""
+    with outcome(as_json) as result:
+        from drillyard.recipe.publish import PublishSettings
+        from drillyard.recipe.validation import validate
+
+        with blaming("OWNER/NAME"):
+            validate(PublishSettings, {"hub_repo": repo})
+
+        from drillyard.lineage.dossier import audited_dossier
+        from drillyard.lineage.signing import configured_trust
+        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.runs.sharing import push_version, require_hub_token
+
+        require_hub_token()
+        workspace = workspace_from_environment()
+        version = audited_dossier(workspace, model_uri, configured_trust()).version
+        result |= {"model_uri": version.uri, "url": push_version(workspace, version, repo, private=not public)}
+
+
+@commands.command()
+def clean(
+    older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Keep what was used since then.")] = 7,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Also the weights of versions that were never promoted.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old checkpoints, and results that no registered version refers to."""
+    with outcome(as_json) as result:
+        from drillyard.cli.release_views import show_removals
+        from drillyard.runs.cleanup import Cleanup
+        from drillyard.runs.resolve import workspace_from_environment
+
+        removals = Cleanup(workspace_from_environment(), older_than, weights=weights, dry_run=dry_run).run()
+        total = sum(removal.bytes for removal in removals)
+        result |= {"dry_run": dry_run, "bytes": total, "removed": [removal.model_dump() for removal in removals]}
+        if not as_json:
+            show_removals(removals, dry_run=dry_run)
+
+
+def _recordable(reason: str | None) -> str | None:
+    if len(reason or "") > MAX_REASON_CHARACTERS:
+        raise InputError(f"--reason is longer than the limit of {MAX_REASON_CHARACTERS} characters. Shorten it.")
+    return redact((reason or "").encode(errors="replace").decode().strip()) or None
+
+
+def _moment(text: str) -> datetime:
+    try:
+        return datetime.combine(date.fromisoformat(text.strip()), time.max, UTC)
+    except ValueError:
+        pass
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError as error:
+        raise InputError(f"--at {text} is no date or time. Write 2026-03-01 or 2026-03-01T14:30+01:00.") from error
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -82,6 +82,7 @@ def _require_consistent(recipe: Recipe) -> None:
         )
     if recipe.model.load_in_4bit and recipe.train.lora is None:
         raise InputError("4-bit weights cannot be trained. Set train.lora, or model.load_in_4bit: false.")
+    recipe.promote.require_playable(recipe.evaluate.episodes)
     trl = recipe.train.trl
     if trl.warmup_steps and trl.lr_scheduler_type == "constant":
         raise InputError(

@@ -1,9 +1,12 @@
 """Who is champion. MLflow's aliases have no compare-and-swap, so the truth is a numbered log in the store."""
 
 import getpass
+import os
+import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from drillyard.progress import say
 from drillyard.stats.gate import Comparison
@@ -13,33 +16,62 @@ from drillyard.store.manifest import Record
 if TYPE_CHECKING:
     from drillyard.registry.versions import Registry, Version
 
+FOLDER = "promotions"
+#: On the registered model: the last move that the aliases have followed.
+SETTLED_TAG = "drillyard.move"
+
+Kind = Literal["promote", "force", "rollback"]
+
 
 class Move(Record):
     number: int
+    kind: Kind
     version: int
     digest: str
+    #: The champion that it replaced.
     previous: int | None
+    #: The version that a rollback would restore.
+    fallback: int | None
     at: str
     by: str
-    run_id: str
     reasons: list[str]
-    comparisons: list[Comparison]
+    run_id: str | None = None
+    comparisons: list[Comparison] = []
+    #: By regression set, the champion that has scored best on it.
+    anchors: dict[str, int] = {}
+    #: Keys of the statements about the move before it, and about this one.
+    follows: str | None
+    statement: str | None = None
 
     @classmethod
-    def after(
-        cls, last: "Move | None", new: "Version", old: "Version | None", run_id: str, comparisons: list[Comparison]
-    ) -> Self:
+    def after(cls, last: "Move | None", kind: Kind, new: "Version", old: "Version | None", **more: Any) -> Self:
+        previous = old.number if old else None
         return cls(
             number=last.number + 1 if last else 1,
+            kind=kind,
             version=new.number,
             digest=new.digest,
-            previous=old.number if old else None,
+            previous=previous,
             at=datetime.now(UTC).isoformat(timespec="seconds"),
-            by=_user(),
-            run_id=run_id,
-            reasons=[comparison.reason for comparison in comparisons],
-            comparisons=comparisons,
+            by=_actor(),
+            follows=last.statement if last else None,
+            **{"fallback": previous} | more,
         )
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"format", "anchors", "follows"})
+
+
+def standing(moves: Sequence[Move]) -> list[Move]:
+    """The promotions that no rollback has undone, oldest first."""
+    line: list[Move] = []
+    for move in moves:
+        line = line[:-1] if move.kind == "rollback" else [*line, move]
+    return line
+
+
+def moves_until(moves: Sequence[Move], moment: datetime) -> list[Move]:
+    return [move for move in moves if datetime.fromisoformat(move.at) <= moment]
 
 
 class PromotionLog:
@@ -48,15 +80,18 @@ class PromotionLog:
         self._registry = registry
         self._name = name
         # Version numbers mean nothing in another registry, or after the model is deleted and made again.
-        self._folder = f"promotions/{name}/{registry.created_at(name)}"
+        self.folder = f"{FOLDER}/{name}/{registry.created_at(name)}"
+
+    def moves(self) -> list[Move]:
+        return [move for key in self._store.backend.keys(self.folder) if (move := self._store.read(Move, key))]
 
     def last(self) -> Move | None:
-        keys = self._store.backend.keys(self._folder)
+        keys = self._store.backend.keys(self.folder)
         return self._store.read(Move, keys[-1]) if keys else None
 
     def append(self, move: Move) -> bool:
         """False if another move took that number first."""
-        return self._store.backend.create(f"{self._folder}/{move.number:08}.json", move.encode())
+        return self._store.backend.create(f"{self.folder}/{move.number:08}.json", move.encode())
 
     def settle(self) -> tuple[Move | None, "Version | None"]:
         """Bring the aliases in line with the log. Returns its last move, and the champion."""
@@ -69,21 +104,31 @@ class PromotionLog:
 
     def _follow(self, last: Move | None) -> "Version | None":
         registry, name = self._registry, self._name
+        settled = last is not None and registry.model_tag(name, SETTLED_TAG) == str(last.number)
         aliases = registry.aliases(name)
         champion = registry.version(name, last.version) if last else None
         if last is None or champion is None:
             # With no usable log, a champion that a person named still has to be beaten.
             return registry.version(name, aliases["champion"]) if "champion" in aliases else None
-        if aliases.get("champion") not in (last.version, last.previous):
-            say(f"  The champion alias disagreed with the promotion log; it is back on version {last.version}.")
-        if last.previous and aliases.get("previous") != last.previous and registry.version(name, last.previous):
-            registry.set_alias(name, "previous", last.previous)
+        if last.fallback and registry.version(name, last.fallback):
+            if aliases.get("previous") != last.fallback:
+                registry.set_alias(name, "previous", last.fallback)
+        elif "previous" in aliases:
+            registry.remove_alias(name, "previous")
         if aliases.get("champion") != last.version:
             registry.set_alias(name, "champion", last.version)
+            if settled:
+                say(f"  The champion alias disagreed with the promotion log; it is back on version {last.version}.")
+        if not settled:
+            registry.tag_model(name, SETTLED_TAG, str(last.number))
         return champion
 
 
-def _user() -> str:
+def _actor() -> str:
+    if named := os.environ.get("DRILLYARD_ACTOR"):
+        return named
+    if kubeflow_run := os.environ.get("DRILLYARD_KUBEFLOW_RUN_ID"):
+        return f"Kubeflow run {kubeflow_run}"
     with suppress(KeyError, OSError):  # A container's user id may have no name.
-        return getpass.getuser()
-    return "unknown"
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    return f"unknown@{socket.gethostname()}"

@@ -1,5 +1,6 @@
 """One pipeline run as one MLflow run. Every write is safe to repeat."""
 
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,15 +12,17 @@ from typing import Any, Self
 from drillyard.registry.connection import Connection
 
 # isort: split
-from mlflow.entities import Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
 
 ATTEMPT_TAG = "drillyard.attempt"
 # Logged on every step, in one call with the rest of it, so its history tells which steps MLflow has.
 _STEP_MARKER = "train/step_seconds"
+_VALIDATION_PREFIX = "validation/"
 _METRICS_PER_CALL = 900
 _PARAMS_PER_CALL = 100
 _PARAM_CHARACTERS = 6000
+_DIGEST_CHARACTERS = 32
 
 
 class Tracker:
@@ -69,6 +72,13 @@ class Tracker:
         with self._connection.errors():
             self._client.log_artifact(self.run_id, str(path), folder)
 
+    def log_dataset(self, name: str, digest: str, uri: str, rows: int, purpose: str) -> None:
+        source_type = "s3" if uri.startswith("s3://") else "local"
+        profile = json.dumps({"num_rows": rows})
+        dataset = Dataset(name, digest[:_DIGEST_CHARACTERS], source_type, json.dumps({"uri": uri}), profile=profile)
+        with self._connection.errors():
+            self._client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", purpose)])])
+
     def stream_training(self, steps: Sequence[Mapping[str, float]]) -> None:
         """Never waits and never fails: what an outage drops goes with a later call, or with `log_training`."""
         if self._sending is None or self._sending.done():
@@ -85,7 +95,7 @@ class Tracker:
         batches: list[list[Any]] = []
         for step in steps:
             if (number := int(step["step"])) not in logged:
-                metrics = _metrics({f"train/{key}": value for key, value in step.items() if key != "step"}, number)
+                metrics = _metrics({_named(key): value for key, value in step.items() if key != "step"}, number)
                 if not batches or len(batches[-1]) + len(metrics) > _METRICS_PER_CALL:
                     batches.append([])
                 batches[-1] += metrics
@@ -109,6 +119,10 @@ def _experiment(connection: Connection, name: str) -> str:
         # MLflow keeps a deleted experiment's name reserved.
         client.restore_experiment(experiment.experiment_id)
     return experiment.experiment_id
+
+
+def _named(key: str) -> str:
+    return key if key.startswith(_VALIDATION_PREFIX) else f"train/{key}"
 
 
 def _metrics(values: Mapping[str, float | None], step: int) -> list[Any]:

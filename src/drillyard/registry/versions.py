@@ -3,20 +3,28 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from drillyard.errors import InputError, suggest
+from drillyard.errors import InputError, RefusalError, suggest
+from drillyard.registry.artifacts import Artifacts
 from drillyard.registry.connection import Connection
 from drillyard.registry.packaging import MODEL_FOLDER, write_wrapper
+from drillyard.store.manifest import FileEntry, describe_folder, digest_files
 
 # isort: split
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 DIGEST_TAG = "drillyard.digest"
+STATEMENT_TAG = "drillyard.statement"
+DECISION_TAG = "drillyard.decision"
+WEIGHTS_REMOVED_TAG = "drillyard.weights_removed"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(/(?P<number>\d{1,9})|@(?P<alias>[\w-]+))")
+
+#: Given every file of a new version, stores a statement about them and returns its key.
+Attest = Callable[[dict[str, FileEntry]], str]
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,11 @@ class Version:
     digest: str
     run_id: str
     source: str
+    #: Keys in the store: the statement at the head of its chain, and that of the gate's latest decision on it.
+    statement: str | None = None
+    decision: str | None = None
+    #: When clean-up removed its weights.
+    weights_removed: str | None = None
 
     @property
     def uri(self) -> str:
@@ -39,13 +52,14 @@ class Registry:
         self._client = connection.client
         self._downloads: list[TemporaryDirectory[str]] = []
 
-    def register(self, name: str, digest: str, run_id: str, folder: Callable[[], Path]) -> Version:
+    def register(self, name: str, digest: str, run_id: str, folder: Callable[[], Path], attest: Attest) -> Version:
         """Find or create by digest. The version exists only once every file has arrived."""
         with self.connection.errors():
             if (version := self._with_digest(name, digest)) is None:
-                source = self._upload(run_id, folder(), digest)
+                source, files = self._upload(run_id, folder(), digest)
+                tags = {DIGEST_TAG: digest, STATEMENT_TAG: attest(files)}
                 self._create_model(name)
-                version = _version(self._client.create_model_version(name, source, run_id, {DIGEST_TAG: digest}))
+                version = _version(self._client.create_model_version(name, source, run_id, tags))
                 first = self._with_digest(name, digest)
                 if first and first.number != version.number:  # Another run registered the same files meanwhile.
                     self._client.delete_model_version(name, str(version.number))
@@ -80,12 +94,12 @@ class Registry:
 
     def names(self) -> list[str]:
         with self.connection.errors():
-            page = self._client.search_registered_models()
-            names = [model.name for model in page]
-            while page.token:
-                page = self._client.search_registered_models(page_token=page.token)
-                names += [model.name for model in page]
-        return names
+            return [model.name for model in _every_page(self._client.search_registered_models)]
+
+    def versions(self, name: str) -> list[Version]:
+        with self.connection.errors():
+            found = _every_page(partial(self._client.search_model_versions, f"name = {name!r}"))
+        return sorted(map(_version, found), key=lambda version: version.number)
 
     def aliases(self, name: str) -> dict[str, int]:
         # Searches leave aliases empty on some back ends; only this getter has them.
@@ -98,14 +112,48 @@ class Registry:
         with self.connection.errors():
             self._client.set_registered_model_alias(name, alias, str(number))
 
+    def remove_alias(self, name: str, alias: str) -> None:
+        with self.connection.errors():
+            self._client.delete_registered_model_alias(name, alias)
+
+    def model_tag(self, name: str, key: str) -> str | None:
+        return self._model(name).tags.get(key)
+
+    def tag_model(self, name: str, key: str, value: str) -> None:
+        with self.connection.errors():
+            self._client.set_registered_model_tag(name, key, value)
+
+    def tag_version(self, version: Version, key: str, value: str) -> None:
+        with self.connection.errors():
+            self._client.set_model_version_tag(version.name, str(version.number), key, value)
+
+    def run_status(self, run_id: str) -> str | None:
+        """None for a run that this MLflow does not know."""
+        with self.connection.errors():
+            run = _unless_missing(lambda: self._client.get_run(run_id))
+        return run and run.info.status
+
+    def run_artifacts(self, run_id: str) -> Artifacts | None:
+        with self.connection.errors():
+            run = _unless_missing(lambda: self._client.get_run(run_id))
+        return run and Artifacts(self.connection, run.info.artifact_uri)
+
+    def artifacts(self, version: Version) -> Artifacts:
+        return Artifacts(self.connection, version.source)
+
     def model_folder(self, version: Version) -> Path:
         """The version's Hugging Face folder on this machine; a download lasts as long as the registry object."""
-        self._downloads.append(TemporaryDirectory(dir=self.connection.home, prefix="download-"))
-        with self.connection.errors():
-            artifacts = get_artifact_repository(version.source, tracking_uri=self.connection.uri)
-            if not artifacts.list_artifacts(MODEL_FOLDER):
-                raise InputError(f"{version.uri} holds no {MODEL_FOLDER}/ folder, so Drillyard cannot play it.")
-            return Path(artifacts.download_artifacts(MODEL_FOLDER, self._downloads[-1].name))
+        if version.weights_removed:
+            raise InputError(f"Clean-up removed the weights of {version.uri}. Run its recipe again.")
+        artifacts = self.artifacts(version)
+        if not artifacts.names(MODEL_FOLDER):
+            raise InputError(f"{version.uri} holds no {MODEL_FOLDER}/ folder, so Drillyard cannot play it.")
+        self._downloads.append(artifacts.scratch())
+        folder = artifacts.download(MODEL_FOLDER, Path(self._downloads[-1].name))
+        # Plays are stored under the digest, and a weakened champion would be easy to beat.
+        if version.statement and model_digest(describe_folder(folder)) != version.digest:
+            raise RefusalError(f"The files of {version.uri} have changed. `drillyard audit {version.uri}` names them.")
+        return folder
 
     def _model(self, name: str) -> Any:
         with self.connection.errors():
@@ -118,15 +166,18 @@ class Registry:
 
     def _with_digest(self, name: str, digest: str) -> Version | None:
         found = self._client.search_model_versions(f"name = '{name}' and tags.`{DIGEST_TAG}` = '{digest}'")
-        return min(map(_version, found), key=lambda version: version.number, default=None)
+        whole = (version for version in map(_version, found) if not version.weights_removed)
+        return min(whole, key=lambda version: version.number, default=None)
 
-    def _upload(self, run_id: str, folder: Path, digest: str) -> str:
+    def _upload(self, run_id: str, folder: Path, digest: str) -> tuple[str, dict[str, FileEntry]]:
+        files = {f"{MODEL_FOLDER}/{name}": entry for name, entry in describe_folder(folder).items()}
         place = f"models/{digest[:12]}"
         self._client.log_artifacts(run_id, str(folder), f"{place}/{MODEL_FOLDER}")
         with TemporaryDirectory() as wrapper:
             write_wrapper(Path(wrapper), run_id)
             self._client.log_artifacts(run_id, wrapper, place)
-        return f"{self._client.get_run(run_id).info.artifact_uri}/{place}"
+            files |= describe_folder(Path(wrapper))
+        return f"{self._client.get_run(run_id).info.artifact_uri}/{place}", files
 
     def _create_model(self, name: str) -> None:
         try:
@@ -136,9 +187,24 @@ class Registry:
                 raise
 
 
+def model_digest(files: dict[str, FileEntry]) -> str:
+    """Of a model folder's files, as a manifest's `digest_under` gives it."""
+    return digest_files({f"/{name}": entry for name, entry in files.items()})
+
+
 def _version(found: Any) -> Version:
     digest = found.tags.get(DIGEST_TAG) or f"{found.source}@{found.creation_timestamp}"
-    return Version(found.name, int(found.version), digest, found.run_id or "", found.source)
+    tags = map(found.tags.get, (STATEMENT_TAG, DECISION_TAG, WEIGHTS_REMOVED_TAG))
+    return Version(found.name, int(found.version), digest, found.run_id or "", found.source, *tags)
+
+
+def _every_page(search: Callable[..., Any]) -> list[Any]:
+    page = search()
+    found = list(page)
+    while page.token:
+        page = search(page_token=page.token)
+        found += page
+    return found
 
 
 def _unless_missing(get: Callable[[], Any]) -> Any:

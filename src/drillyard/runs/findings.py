@@ -2,12 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+import pyarrow.parquet as pq
+
+from drillyard.lineage.chain import copied_to_mlflow
 from drillyard.progress import say
 from drillyard.runs.order import Step
 from drillyard.steps.check import read_report
 from drillyard.steps.fidelity import Fidelity
 from drillyard.steps.promote import DECISION, Decision
 from drillyard.steps.publish import FIDELITY
+from drillyard.steps.scenarios import EPISODES, HELDOUT, TRAIN, VALIDATION
 from drillyard.steps.scoreboard import Scoreboard, is_headline, read_scoreboard
 from drillyard.steps.train import SUMMARY, TrainingSummary
 from drillyard.store import Manifest, Store
@@ -15,6 +19,8 @@ from drillyard.training.journal import METRICS_FILE, read_lines
 
 if TYPE_CHECKING:
     from drillyard.registry.tracking import Tracker
+
+_PURPOSES = {TRAIN: "training", VALIDATION: "validation", HELDOUT: "evaluation", EPISODES: "evaluation"}
 
 
 def log_step(tracker: "Tracker", store: Store, step: Step, manifest: Manifest) -> None:
@@ -26,10 +32,17 @@ def log_step(tracker: "Tracker", store: Store, step: Step, manifest: Manifest) -
                 say(f"  Warning: {finding.message}")
     tracker.log_results(step_metrics(store, step, manifest))
     tracker.set_tags({f"drillyard.{step}.digest": manifest.digest})
-    # Weights are in subfolders, and scenario sets can be large; both stay in the store.
-    for name in manifest.files:
-        if "/" not in name and not name.endswith(".parquet"):
-            tracker.log_file(store.open(manifest, name), step)
+    for name in copied_to_mlflow(manifest):
+        tracker.log_file(store.open(manifest, name), step)
+    if step is Step.SCENARIOS:
+        _log_datasets(tracker, store, manifest)
+
+
+def _log_datasets(tracker: "Tracker", store: Store, scenarios: Manifest) -> None:
+    for name, purpose in _PURPOSES.items():
+        if rows := pq.read_metadata(store.open(scenarios, name)).num_rows:
+            uri = store.backend.locate(f"{scenarios.folder}/{name}")
+            tracker.log_dataset(name.removesuffix(".parquet"), scenarios.files[name].sha256, uri, rows, purpose)
 
 
 def step_metrics(store: Store, step: Step, manifest: Manifest) -> dict[str, float | None]:

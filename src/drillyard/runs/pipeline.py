@@ -10,9 +10,10 @@ from filelock import FileLock, Timeout
 
 from drillyard.errors import DrillyardError, RefusalError, redact
 from drillyard.progress import say
+from drillyard.runs.holds import release
 from drillyard.runs.order import Step
 from drillyard.runs.run import Run, StepRecord
-from drillyard.steps.context import Context, Workspace
+from drillyard.steps.context import Context
 from drillyard.steps.promote import DECISION, Decision
 from drillyard.steps.scoreboard import Scoreboard, read_scoreboard
 from drillyard.store import digest_of
@@ -58,7 +59,8 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
     """The same command continues an interrupted run; after a finished one, it starts a new run that reuses steps."""
     plan = context.plan
     user_code = plan.user_code and plan.user_code.digest
-    attempt = digest_of([plan.model_dump(mode="json", include={"recipe", "base"}), user_code, context.code])
+    parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.revision
+    attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, context.code])
     with _exclusive(context.workspace.home / "locks" / attempt[:24]):
         run = Run.begin(context, attempt)
         steps = {}
@@ -70,21 +72,21 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
             if not isinstance(error, RefusalError):
                 raise
             return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), error)
-        run.tracker.end("FINISHED")
+        finish(run)
         return RunResult(run, steps)
 
 
-def promote_version(workspace: Workspace, model_uri: str) -> Decision:
-    """Put a registered version before the gate again, with the scenarios and settings of the run that made it."""
-    run = Run.open(workspace, workspace.registry.resolve(model_uri).run_id)
-    return workspace.store.load(Decision, run.execute(Step.PROMOTE).manifest, DECISION)
+def finish(run: Run) -> None:
+    run.tracker.end("FINISHED")
+    release(run.context.store, run.id)
 
 
 def fail(run: Run, reason: str, *, killed: bool = False) -> None:
     # MLflow may be the very thing that failed, and the first error is the one to report.
-    with suppress(DrillyardError):
+    with suppress(DrillyardError, OSError):
         run.tracker.set_tags({"drillyard.failure": redact(reason)})
         run.tracker.end("KILLED" if killed else "FAILED")
+        release(run.context.store, run.id)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""Student's t intervals over independent scenarios."""
+"""Intervals for a mean over independent scenarios."""
 
-from collections.abc import Iterable, Mapping
-from math import sqrt
+from collections.abc import Iterable, Mapping, Sequence
+from math import cbrt, sqrt
 from statistics import fmean, stdev
 
 from pydantic import BaseModel, ConfigDict
@@ -44,9 +44,35 @@ def mean_interval(values: Iterable[float | None], confidence: float = CONFIDENCE
     return Interval(mean=mean, low=mean - reach, high=mean + reach, n=len(scored))
 
 
-def paired_difference(left: Returns, right: Returns, confidence: float = CONFIDENCE) -> Interval:
+def skew_aware_interval(values: Sequence[float], confidence: float) -> Interval:
+    """Student's interval, widened on the side where the values have a long tail.
+
+    A sample with fewer disasters than usual has both a higher mean and a smaller spread, so Student's interval is
+    surest just when it is wrong. Hall's cubic transformation of the t statistic corrects for that.
+    """
+    plain = mean_interval(values, confidence)
+    if plain.mean is None or plain.low is None or plain.high is None or plain.low == plain.high:
+        return plain
+    count, mean, spread = len(values), plain.mean, stdev(values)
+    skew = fmean(((value - mean) / spread) ** 3 for value in values)
+
+    def bound(quantile: float) -> float:
+        shifted = quantile - skew / (6 * count)
+        root = cbrt(1 + skew * shifted)
+        # This is 3 (root - 1) / skew, in a form that holds as the skew goes to zero.
+        return mean - spread * 3 * shifted / (root**2 + root + 1)
+
+    reach = (plain.high - mean) / spread
+    return Interval(mean=mean, low=min(plain.low, bound(reach)), high=max(plain.high, bound(-reach)), n=count)
+
+
+def paired_values(left: Returns, right: Returns) -> list[float]:
     """Left minus right, over the scenarios on which both were scored."""
     if left.keys() != right.keys():
         raise ValueError("a paired difference needs the same scenarios on both sides")
     pairs = ((value, right[scenario]) for scenario, value in left.items())
-    return mean_interval((a - b for a, b in pairs if a is not None and b is not None), confidence)
+    return [a - b for a, b in pairs if a is not None and b is not None]
+
+
+def paired_difference(left: Returns, right: Returns, confidence: float = CONFIDENCE) -> Interval:
+    return mean_interval(paired_values(left, right), confidence)

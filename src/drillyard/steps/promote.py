@@ -1,20 +1,22 @@
-"""Step 6: move `champion` only on evidence. The decision is never reused."""
+"""Step 6: move `champion` only on evidence. Plays are reused; the decision never is."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Set
+from typing import TYPE_CHECKING, Any, Protocol
 
 from drillyard.registry.promotions import Move, PromotionLog
-from drillyard.stats.gate import Comparison, compare_with_rivals
+from drillyard.stats.gate import Comparison
+from drillyard.steps.contest import Contest, version_player
 from drillyard.steps.context import Context
-from drillyard.steps.players import ModelPlayer
+from drillyard.steps.evidence import all_passed, judge
 from drillyard.steps.publish import MODEL, merged_model
-from drillyard.steps.scenarios import HELDOUT, read_scenarios
-from drillyard.steps.scoreboard import read_plays
 from drillyard.store import Manifest
 from drillyard.store.manifest import Record
 from drillyard.store.store import key_for
 
 if TYPE_CHECKING:
     from drillyard.registry.versions import Version
+
+__all__ = ["DECISION", "Decision", "Notary", "promote", "version_player"]
 
 DECISION = "decision.json"
 
@@ -27,60 +29,82 @@ class Decision(Record):
     champion_uri: str | None
     reasons: list[str]
     comparisons: list[Comparison] = []
+    #: It passed the gate, and the recipe leaves the move to a person.
+    awaits_approval: bool = False
+    #: The episodes that the comparisons follow from.
+    evidence: Manifest | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"format", "evidence"})
 
 
-def promote(context: Context, scenarios: Manifest, publish: Manifest) -> Manifest:
-    decision = _decide(context, scenarios, publish)
+class Notary(Protocol):
+    """What the gate needs from lineage."""
+
+    def faults(self, version: "Version") -> list[str]:
+        """What an audit of the version, and of this run's evidence for it, finds wrong."""
+
+    def trained_on(self, version: "Version") -> Set[str]:
+        """The episodes that it or an ancestor was trained on."""
+
+    def attest(self, move: Move, version: "Version", evidence: Manifest) -> Move:
+        """Store a statement about the move, and return the move with its key."""
+
+
+def promote(
+    context: Context, scenarios: Manifest, check: Manifest, publish: Manifest, *, notary: Notary, asked: bool
+) -> Manifest:
+    """`asked` means that a person wants this version judged, rather than the pipeline."""
+    merge = merged_model(context.store, publish)
+    context.store.on_use(merge.kind, merge.key)
+    decision = _decide(context, scenarios, check, merge, notary, asked)
     inputs = {"run": context.plan.run_id, "decision": decision.model_dump(mode="json")}
     with context.store.scratch() as folder:
         (folder / DECISION).write_bytes(decision.encode())
         return context.store.save("promote", key_for(inputs), {"run": context.plan.run_id}, folder)
 
 
-def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:
-    registry = context.workspace.registry
-    return ModelPlayer(context, name, version.digest, lambda: (registry.model_folder(version), None))
+def _decide(
+    context: Context, scenarios: Manifest, check: Manifest, merge: Manifest, notary: Notary, asked: bool
+) -> Decision:
+    registry, recipe, run_id = context.workspace.registry, context.recipe, context.plan.run_id
+    candidate = registry.require_digest(recipe.name, merge.digest_under(MODEL))
+    log = PromotionLog(context.store, registry, recipe.name)
+    faults = None
 
+    def decided(champion: "Version | None", reasons: list[str], promoted: bool = False, **more: Any) -> Decision:
+        champion_uri = champion.uri if champion else None
+        return Decision(model_uri=candidate.uri, promoted=promoted, champion_uri=champion_uri, reasons=reasons, **more)
 
-def _decide(context: Context, scenarios: Manifest, publish: Manifest) -> Decision:
-    registry, name = context.workspace.registry, context.recipe.name
-    candidate = registry.require_digest(name, merged_model(context.store, publish).digest_under(MODEL))
-    log = PromotionLog(context.store, registry, name)
     # Losing the race for the log's next entry means that there is a new champion to be measured against.
     while True:
         last, champion = log.settle()
         if champion and champion.number == candidate.number:
-            # A retry finds the move that its first attempt made.
-            ours = last is not None and last.run_id == context.plan.run_id and last.version == candidate.number
-            return Decision(
-                model_uri=candidate.uri,
-                promoted=ours,
-                champion_uri=candidate.uri,
-                reasons=last.reasons if ours and last else [f"{candidate.uri} is the champion already."],
-                comparisons=last.comparisons if ours and last else [],
-            )
-        comparisons = _compare(context, scenarios, publish, champion)
+            if last and last.run_id == run_id and last.version == candidate.number:
+                # A retry finds the move that its first attempt made.
+                return decided(champion, last.reasons, True, comparisons=last.comparisons)
+            return decided(champion, [f"{candidate.uri} is the champion already."])
+        if not asked and (rollback := _rollback_of(log, candidate)):
+            advice = f"Only `drillyard promote {candidate.uri}` puts it before the gate again."
+            return decided(champion, [f"{rollback.by} rolled this version back at {rollback.at}. {advice}"])
+        if faults := notary.faults(candidate) if faults is None else faults:
+            return decided(champion, [f"It fails its audit: {fault}" for fault in faults])
+        seen = {*notary.trained_on(candidate), *(notary.trained_on(champion) if champion else ())}
+        anchors = last.anchors if last else {}
+        result = Contest(context, scenarios, check, merge, candidate, champion, anchors, seen).play()
+        comparisons = judge(result.evidence)
         reasons = [comparison.reason for comparison in comparisons]
-        if not all(comparison.passed for comparison in comparisons):
-            return Decision(
-                model_uri=candidate.uri,
-                promoted=False,
-                champion_uri=champion.uri if champion else None,
-                reasons=reasons,
-                comparisons=comparisons,
-            )
-        context.store.computed += log.append(Move.after(last, candidate, champion, context.plan.run_id, comparisons))
+        grounds: dict[str, Any] = {"comparisons": comparisons, "evidence": result.manifest}
+        if not all_passed(comparisons):
+            return decided(champion, reasons, **grounds)
+        if not (asked or recipe.promote.automatic):
+            advice = f"It passed, and promote.automatic is off: `drillyard promote {candidate.uri}` moves the alias."
+            return decided(champion, [*reasons, advice], awaits_approval=True, **grounds)
+        facts = {"run_id": run_id, "reasons": reasons, "comparisons": comparisons, "anchors": result.anchors}
+        move = Move.after(last, "promote", candidate, champion, **facts)
+        if log.append(notary.attest(move, candidate, result.manifest)):
+            return decided(log.settle()[1], reasons, True, **grounds)
 
 
-def _compare(context: Context, scenarios: Manifest, publish: Manifest, champion: "Version | None") -> list[Comparison]:
-    plays = read_plays(context.store, publish).heldout
-    if champion:
-        player = version_player(context, "champion", champion)
-        heldout = read_scenarios(context.store, scenarios, HELDOUT)
-        rivals = {f"the champion (version {champion.number})": player.plays(heldout).returns}
-        player.release()
-    else:
-        rivals = {"the base model": plays["base"].returns}
-    if "blind" in plays:
-        rivals["the best blind policy"] = plays["blind"].returns
-    return compare_with_rivals(plays["merged"].returns, rivals, **context.recipe.promote.model_dump())
+def _rollback_of(log: PromotionLog, version: "Version") -> Move | None:
+    return next((move for move in log.moves() if move.kind == "rollback" and move.previous == version.number), None)

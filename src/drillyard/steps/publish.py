@@ -1,6 +1,7 @@
 """Step 5: merge, confirm that the saved model plays like the adapter, and register it."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from drillyard.models.served import DECODING, ServedDecoding
 from drillyard.progress import say
@@ -13,6 +14,9 @@ from drillyard.steps.scoreboard import scoreboard_inputs, write_scoreboard
 from drillyard.steps.train import WEIGHTS
 from drillyard.store import Manifest, Store
 from drillyard.store.manifest import Record
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Attest, Version
 
 MODEL, FIDELITY, MERGE = "model", "fidelity.json", "merge.json"
 _ROUNDING = "rounding.json"
@@ -39,23 +43,26 @@ def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manif
             rounding_share=store.load(Rounding, merge, _ROUNDING).share,
         )
         (folder / FIDELITY).write_bytes(fidelity.encode())
-        (folder / MERGE).write_bytes(merge.model_copy(update={"created": "", "seconds": 0.0}).encode())
+        (folder / MERGE).write_bytes(merge.timeless().encode())
 
     inputs = scoreboard_inputs(context, scenarios, players) | {"tolerance": context.recipe.publish.tolerance}
     return store.produce("publish", inputs | {"merge": merge.key}, build)
 
 
-def register(context: Context, publish: Manifest) -> str:
-    """The side effect of publishing, safe to repeat. Returns the version's URI."""
+def register(context: Context, publish: Manifest, attest: "Attest") -> "Version":
+    """The side effect of publishing, safe to repeat."""
     fidelity = context.store.load(Fidelity, publish, FIDELITY)
     if fidelity.rounding_share is not None:
         say(f"  Rounding to 16 bits added an error of {fidelity.rounding_share:.0%} of the update.")
     fidelity.require_faithful()
     merge = merged_model(context.store, publish)
-    version = context.workspace.registry.register(
-        context.recipe.name, merge.digest_under(MODEL), context.plan.run_id, lambda: context.store.open(merge, MODEL)
+    return context.workspace.registry.register(
+        context.recipe.name,
+        merge.digest_under(MODEL),
+        context.plan.run_id,
+        lambda: context.store.open(merge, MODEL),
+        attest,
     )
-    return version.uri
 
 
 def merged_model(store: Store, publish: Manifest) -> Manifest:

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from drillyard.errors import InputError, ServiceError
+from drillyard.store.origin import Origin
 
 FORMAT = 1
 
@@ -52,6 +54,18 @@ class FileEntry(BaseModel):
         with path.open("rb") as file:
             return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=path.stat().st_size)
 
+    @classmethod
+    def of_chunks(cls, chunks: Iterable[bytes]) -> Self:
+        digest, size = hashlib.sha256(), 0
+        for chunk in chunks:
+            digest.update(chunk)
+            size += len(chunk)
+        return cls(sha256=digest.hexdigest(), size=size)
+
+
+def leads_outside(name: str) -> bool:
+    return PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts
+
 
 def describe_folder(folder: Path) -> dict[str, FileEntry]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
@@ -70,13 +84,15 @@ class Manifest(Record):
     files: dict[str, FileEntry]
     created: str
     seconds: float
+    #: Kept here because the run that reuses a result may be on another machine.
+    origin: Origin | None = Field(default_factory=Origin.here)
 
-    @field_validator("files")
+    @field_validator("kind", "key", "files")
     @classmethod
-    def _inside_the_folder(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
-        if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in files):
+    def _inside_the_folder(cls, names: str | dict[str, FileEntry]) -> str | dict[str, FileEntry]:
+        if any(map(leads_outside, [names] if isinstance(names, str) else names)):
             raise ValueError("a file name leads outside its folder")
-        return files
+        return names
 
     @property
     def digest(self) -> str:
@@ -87,6 +103,20 @@ class Manifest(Record):
     def folder(self) -> str:
         # The digest keeps two racing writers of one key from mixing their files.
         return f"{self.kind}/{self.key}/{self.digest[:12]}"
+
+    @property
+    def own_key(self) -> str:
+        """Where the manifest itself is stored."""
+        return f"{self.kind}/{self.key}/manifest.json"
+
+    @property
+    def stored_files(self) -> dict[str, FileEntry]:
+        """The files by their keys in the store."""
+        return {f"{self.folder}/{name}": entry for name, entry in self.files.items()}
+
+    def timeless(self) -> Self:
+        """Without what differs between two computations of the same result."""
+        return self.model_copy(update={"created": "", "seconds": 0.0, "origin": None})
 
     def under(self, part: str) -> dict[str, FileEntry]:
         """One file, one subfolder, or with "" everything."""

@@ -1,0 +1,60 @@
+"""Audits, reproductions and comparisons for a person to read."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from drillyard.cli.tables import show_lines, show_table, show_text
+
+if TYPE_CHECKING:
+    from drillyard.lineage.audit import Audit, Node
+    from drillyard.lineage.differences import Change, VersionComparison
+    from drillyard.runs.reproduce import Reproduction
+
+
+def show_audit(audit: "Audit") -> None:
+    for line in _branches(audit.tree):
+        show_text(line)
+    for finding in audit.findings:
+        if finding.severity == "warning":
+            show_text(f"Warning: {finding.message}")
+    if audit.passed:
+        show_text(f"The audit passed, with {len(audit.files)} files read. It played no episode; `reproduce` does.")
+
+
+def _branches(node: "Node") -> Iterator[str]:
+    yield " ".join(node.label.split()) + ("" if node.sound else "  FAILED")
+    for child in node.children:
+        first, rest = ("└── ", "    ") if child is node.children[-1] else ("├── ", "│   ")
+        for number, line in enumerate(_branches(child)):
+            yield (rest if number else first) + line
+
+
+def show_reproduction(reproduction: "Reproduction") -> None:
+    show_lines({step: f"{outcome.status}: {outcome.detail}" for step, outcome in reproduction.steps.items()})
+    _show_changes("Software and hardware, then and now", reproduction.differences)
+
+
+def show_comparison(comparison: "VersionComparison") -> None:
+    for title, changes in (("Recipe", comparison.recipe), ("Data", comparison.data), ("Code", comparison.code)):
+        _show_changes(title, changes)
+    rows = [[_cell(score.key), str(score.before or ""), str(score.after or "")] for score in comparison.scores]
+    show_table("Scores, 95% intervals", ["", comparison.before, comparison.after], rows)
+    if comparison.paired_gain:
+        show_text(f"On the same {comparison.paired_gain.n} scenarios, the second gains {comparison.paired_gain}.")
+    else:
+        show_text(
+            "They were scored under different conditions. For a paired difference, run "
+            f"`drillyard evaluate RECIPE --policy {comparison.after} {comparison.before}`."
+        )
+
+
+def _show_changes(title: str, changes: Sequence["Change"]) -> None:
+    show_text(f"{title}:" + ("" if changes else " no change"))
+    show_lines({f"  {_cell(c.key)}": f"{_cell(c.before)} -> {_cell(c.after)}" for c in changes})
+
+
+def _cell(value: object) -> str:
+    """Digests are cut short, and control characters cannot steer the terminal."""
+    text = "none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}", r"\1", str(value))
+    return "".join(character if character.isprintable() else " " for character in text)

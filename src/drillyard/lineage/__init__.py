@@ -1,0 +1,1 @@
+"""Statements about what each step did, and the audit that checks them."""

@@ -1,0 +1,161 @@
+"""The audit of a registered version: its chain, the gate's decisions on it, and the champion alias."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from drillyard.errors import RefusalError
+from drillyard.lineage.chain import Chain
+from drillyard.lineage.inspector import Finding, Inspector
+from drillyard.lineage.signing import Trust
+from drillyard.lineage.sources import Source
+from drillyard.lineage.statements import PARENT, VERSION, Account
+from drillyard.registry.promotions import Move
+from drillyard.store.manifest import FileEntry
+
+
+@dataclass(frozen=True)
+class Node:
+    label: str
+    sound: bool = True
+    children: list["Node"] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"label": self.label, "sound": self.sound, "children": [child.as_json() for child in self.children]}
+
+
+@dataclass(frozen=True)
+class Audit:
+    model_uri: str
+    aliases: list[str]
+    findings: list[Finding]
+    tree: Node
+    files: dict[str, FileEntry]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def require_passed(self) -> None:
+        if not self.passed:
+            errors = [f"- {finding.message}" for finding in self.findings if finding.severity == "error"]
+            raise RefusalError("\n".join([f"{self.model_uri} fails its audit.", *errors]))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "passed": self.passed,
+            "findings": [finding.model_dump() for finding in self.findings],
+            "model_uri": self.model_uri,
+            "aliases": self.aliases,
+            "chain": self.tree.as_json(),
+        }
+
+
+def audit(source: Source, trust: Trust) -> Audit:
+    entry, inspector = source.entry, Inspector(source, trust)
+    chain = Chain(inspector)
+    chain.check_version()
+    moves = _check_log(chain)
+    ours = [move for move in moves if move.version == entry.number]
+    decisions = [key for key in (entry.decision, *(move.statement for move in ours)) if key]
+    chain.walk(decisions)
+    for key in decisions:
+        if (account := inspector.account(key)) and account.follows.get(VERSION) != entry.statement:
+            inspector.fault("decision", f"{inspector.locate(key)} is about another chain than that of {entry.uri}.")
+    for move in ours:
+        if move.kind == "force":
+            inspector.warn("forced", f"{move.by} made it champion at {move.at} without the gate: {move.reasons[0]}")
+    if entry.weights_removed:
+        report = inspector.fault if ours else inspector.warn
+        report("unverified", f"Its weights were not hashed: clean-up removed them at {entry.weights_removed}.")
+    _check_alias(inspector, moves)
+    aliases = sorted(alias for alias, number in entry.aliases.items() if number == entry.number)
+    title = entry.uri + "".join(f" @{alias}" for alias in aliases)
+    branches = [*(_node(chain, key) for key in decisions), *_generations(chain)]
+    return Audit(entry.uri, aliases, inspector.findings, Node(title, not inspector.errors, branches), inspector.read)
+
+
+def _check_log(chain: Chain) -> list[Move]:
+    inspector, entry = chain.inspector, chain.inspector.source.entry
+    # The registry remembers how long the log has been, which shows the loss of its last entries.
+    known = int(entry.settled) if entry.settled and entry.settled.isdecimal() and len(entry.settled) < 7 else 0
+    moves: list[Move] = []
+    for number in range(1, max(known, len(inspector.source.places(f"store/{entry.log}"))) + 1):
+        key = f"{entry.log}/{number:08}.json"
+        if (move := inspector.unpinned(Move, key)) is None:
+            continue
+        account = inspector.account(move.statement or "")
+        if account and move.statement and move.version != entry.number:
+            chain.check_signature(move.statement, strict=False)
+        attested = account and (account.model, account.move) == (
+            entry.name,
+            move.model_copy(update={"statement": None}),
+        )
+        before = moves[-1].statement if moves and moves[-1].number == number - 1 else move.follows
+        if not attested or (move.number, move.follows) != (number, before):
+            inspector.fault("history", f"{inspector.locate(key)} is not the move that a statement records there.")
+        moves.append(move)
+    return moves
+
+
+def _check_alias(inspector: Inspector, moves: list[Move]) -> None:
+    entry, last = inspector.source.entry, moves[-1] if moves else None
+    alias, logged = entry.aliases.get("champion"), last.version if last else None
+    if alias == logged:
+        return
+    if last and alias == last.previous and entry.settled != str(last.number):
+        message = f"The move to version {logged} has not reached the alias yet. `drillyard promote` finishes it."
+        inspector.warn("alias", message)
+        return
+    named = {None: "no version"} | {number: f"version {number}" for number in (alias, logged) if number}
+    message = (
+        f"The champion alias was moved outside Drillyard: it is on {named[alias]}, "
+        f"and the promotion log names {named[logged]}."
+    )
+    (inspector.fault if entry.number in (alias, logged) else inspector.warn)("alias", message)
+
+
+def _generations(chain: Chain) -> Iterator[Node]:
+    """Side by side, since a long line would not fit a terminal if each were nested in the last."""
+    inspector = chain.inspector
+    key, title = inspector.source.entry.statement, "made by"
+    while key:
+        if (head := inspector.account(key)) is None:
+            yield _node(chain, key)
+            return
+        steps = [key, *(link for name, link in reversed(head.follows.items()) if name != PARENT)]
+        nodes = [_node(chain, step) for step in steps]
+        tools = f"Drillyard {head.toolchain.drillyard} {_short(head.toolchain.commit or '')}".rstrip()
+        yield Node(f"{title} run {head.run_id}, {tools}", all(node.sound for node in nodes), nodes)
+        train = inspector.account(head.follows["train"]) if "train" in head.follows else None
+        title = f"continued from version {train.parent.version if train and train.parent else '?'},"
+        key = head.follows.get(PARENT)
+
+
+def _node(chain: Chain, key: str) -> Node:
+    if (account := chain.inspector.account(key)) is None:
+        return Node(f"{key}: unreadable", False)
+    envelope = chain.inspector.envelopes[key]
+    signature = f"signed by {envelope.signer[:8]}" if envelope.signer else "signed" if envelope.signed else "unsigned"
+    if move := account.move:
+        return Node(f"move {move.number}: {move.kind} by {move.by} at {move.at}, {signature}", chain.sound[key])
+    digest = f", {account.results[0].digest[:12]}" if account.results else ""
+    label = f"{account.step}: {_files(len(account.subjects))}{digest}, {signature}"
+    return Node(label, chain.sound[key], list(map(Node, _origins(account))))
+
+
+def _origins(account: Account) -> Iterator[str]:
+    if account.base:
+        yield f"base model {account.base.source} at {account.base.revision[:12]}: {_files(len(account.base_files))}"
+    if account.step == "scenarios":
+        count = len(account.source) + sum(len(manifest.files) for manifest in account.inputs)
+        yield f"environment {account.env_name}: {_files(count)} of source"
+
+
+def _files(count: int) -> str:
+    return "1 file" if count == 1 else f"{count} files"
+
+
+def _short(commit: str) -> str:
+    digest, dash, state = commit.partition("-")
+    return digest[:12] + dash + state

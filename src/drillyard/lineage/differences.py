@@ -1,0 +1,108 @@
+"""What changed between two versions, or between a recorded run and this machine."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from drillyard.lineage.dossier import Dossier
+from drillyard.lineage.rechecks import PLAYED
+from drillyard.lineage.statements import Account
+from drillyard.stats.intervals import Interval, paired_difference
+from drillyard.steps.scenarios import HELDOUT
+from drillyard.steps.scoreboard import SCORES, AllPlays, Scoreboard, is_headline
+
+
+class Change(BaseModel):
+    key: str
+    before: Any
+    after: Any
+
+
+class ScoreChange(BaseModel):
+    key: str
+    before: Interval | None
+    after: Interval | None
+
+
+class VersionComparison(BaseModel):
+    before: str
+    after: str
+    recipe: list[Change]
+    data: list[Change]
+    code: list[Change]
+    scores: list[ScoreChange]
+    #: The second minus the first, if both played the same scenarios under the same environment and decoding.
+    paired_gain: Interval | None
+
+
+def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
+    left, right = dict(_flattened(before)), dict(_flattened(after))
+    return [Change(key=k, before=left.get(k), after=right.get(k)) for k in left | right if left.get(k) != right.get(k)]
+
+
+def compare_versions(before: Dossier, after: Dossier) -> VersionComparison:
+    left, right = _scores(before), _scores(after)
+    gain = None
+    if _conditions(before) == _conditions(after):
+        plays = [one.load(AllPlays, "publish", PLAYED).heldout["merged"].returns for one in (after, before)]
+        gain = paired_difference(plays[0], plays[1])
+    return VersionComparison(
+        before=before.version.uri,
+        after=after.version.uri,
+        recipe=changes(before.steps["train"].recipe or {}, after.steps["train"].recipe or {}),
+        data=changes(_data(before), _data(after)),
+        code=changes(_code(before), _code(after)),
+        scores=[ScoreChange(key=key, before=left.get(key), after=right.get(key)) for key in left | right],
+        paired_gain=gain,
+    )
+
+
+def recorded_tools(train: Account) -> dict[str, Any]:
+    """With the machine that computed the weights, which is not that of a run that reused them."""
+    machine = train.results[0].origin or train.toolchain.machine
+    return train.toolchain.model_dump() | {"machine": machine.model_dump()}
+
+
+def _data(dossier: Dossier) -> dict[str, Any]:
+    train, sets = dossier.steps["train"], dossier.steps["scenarios"].results[0]
+    described = {
+        name.removesuffix(".parquet"): f"{len(dossier.scenarios(name))} scenarios, {entry.sha256[:12]}"
+        for name, entry in sets.files.items()
+        if name.endswith(".parquet")
+    }
+    return described | {
+        "base revision": train.base and train.base.revision,
+        "continued from": train.parent and f"version {train.parent.version}",
+    }
+
+
+def _code(dossier: Dossier) -> dict[str, Any]:
+    scenarios = dossier.steps["scenarios"]
+    own = {name: entry.sha256 for manifest in scenarios.inputs for name, entry in manifest.files.items()}
+    return recorded_tools(dossier.steps["train"]) | {"environment": scenarios.source | own}
+
+
+def _scores(dossier: Dossier) -> dict[str, Interval]:
+    board = dossier.load(Scoreboard, "publish", SCORES)
+    merged = board.heldout[board.subject]
+    scores: dict[str, Interval] = {f"held-out {n}": score for n, score in board.heldout.items() if is_headline(n)}
+    for groups in (merged.by_difficulty, merged.by_role):
+        scores |= {f"held-out merged, {name}": score for name, score in groups.items() if len(groups) > 1}
+    if whole := board.episodes.get(board.subject):
+        scores |= {f"whole-episode {name}": score for name, score in {"return": whole, **whole.metrics}.items()}
+    return scores
+
+
+def _conditions(dossier: Dossier) -> list[Any]:
+    publish = dossier.steps["publish"].results[0]
+    player = {key: value for key, value in publish.inputs["players"][0][1].items() if key != "weights"}
+    return [publish.inputs["env"], dossier.steps["scenarios"].results[0].digest_under(HELDOUT), player]
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,107 @@
+"""Where an audit reads from. A place is a path below `store/`, `version/`, `run/` or `base/REVISION/`."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from drillyard.errors import DrillyardError, redact
+from drillyard.models.base import PinnedBase, base_folder
+from drillyard.registry.promotions import SETTLED_TAG, PromotionLog
+from drillyard.steps.context import Workspace
+from drillyard.store.local import LocalBackend
+from drillyard.store.manifest import Record
+
+if TYPE_CHECKING:
+    from drillyard.registry.artifacts import Artifacts
+    from drillyard.registry.versions import Version
+
+
+class Entry(Record):
+    """What the registry says about a version."""
+
+    name: str
+    number: int
+    digest: str
+    run_id: str
+    statement: str | None
+    decision: str | None
+    weights_removed: str | None
+    aliases: dict[str, int]
+    #: The number of the last move that the aliases have followed, and the folder of the promotion log.
+    settled: str | None
+    log: str
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.number}"
+
+
+class Source(Protocol):
+    entry: Entry
+
+    def stream(self, place: str) -> Iterator[bytes]:
+        """Raises FileNotFoundError."""
+
+    def places(self, folder: str) -> list[str]: ...
+
+    def locate(self, place: str) -> str:
+        """A path or URI to show to the user."""
+
+    def reach(self, base: PinnedBase) -> bool:
+        """Make the base model's files readable, if they are to be had."""
+
+
+class LiveSource:
+    """The store and the registry themselves, never this machine's copies of them."""
+
+    def __init__(self, workspace: Workspace, version: "Version") -> None:
+        self._registry, self._store = workspace.registry, workspace.store.backend
+        self._version = self._registry.artifacts(version)
+        self._bases: dict[str, LocalBackend] = {}
+        self.entry = Entry(
+            **{key: value for key, value in vars(version).items() if key != "source"},
+            settled=self._registry.model_tag(version.name, SETTLED_TAG),
+            aliases=self._registry.aliases(version.name),
+            log=PromotionLog(workspace.store, self._registry, version.name).folder,
+        )
+
+    def stream(self, place: str) -> Iterator[bytes]:
+        area, _, name = place.partition("/")
+        if area == "store":
+            return self._store.stream(name)
+        if area == "base":
+            revision, _, name = name.partition("/")
+            return self._bases[revision].stream(name)
+        if artifacts := self._artifacts(area):
+            return artifacts.stream(name)
+        raise FileNotFoundError(place)
+
+    def places(self, folder: str) -> list[str]:
+        area, _, name = folder.partition("/")
+        return [f"{area}/{key}" for key in (self._store.keys(name) if area == "store" else self._version.names(name))]
+
+    def locate(self, place: str) -> str:
+        area, _, name = place.partition("/")
+        if area == "store":
+            return self._store.locate(name)
+        if area == "base":
+            revision, _, name = name.partition("/")
+            return self._bases[revision].locate(name)
+        artifacts = self._artifacts(area)
+        return redact(f"{artifacts.uri.removeprefix('file://')}/{name}") if artifacts else f"MLflow's copy of {name}"
+
+    def reach(self, base: PinnedBase) -> bool:
+        try:
+            folder = base_folder(base) if base.kind == "hub" else Path(base.source)
+        except DrillyardError:
+            return False
+        self._bases[base.revision] = LocalBackend(folder)
+        return folder.is_dir()
+
+    def _artifacts(self, area: str) -> "Artifacts | None":
+        return self._version if area == "version" else self._run
+
+    @cached_property
+    def _run(self) -> "Artifacts | None":
+        return self._registry.run_artifacts(self.entry.run_id)

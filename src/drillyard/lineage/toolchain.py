@@ -1,0 +1,77 @@
+"""The software and the machine at work in this process."""
+
+import inspect
+import json
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Self
+
+from packaging.utils import canonicalize_name
+from pydantic import BaseModel, ConfigDict
+
+import drillyard
+from drillyard.envs import Environment
+from drillyard.store.manifest import FileEntry
+from drillyard.store.origin import Origin
+
+
+class Toolchain(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    drillyard: str
+    #: With `-dirty` after it if the source had uncommitted changes.
+    commit: str | None
+    #: The digest of Drillyard's source and the libraries that shape results.
+    code: str
+    python: str
+    packages: dict[str, str]
+    machine: Origin
+
+    @classmethod
+    def here(cls, code: str) -> Self:
+        return cls(
+            drillyard=drillyard.__version__,
+            commit=os.environ.get("DRILLYARD_COMMIT") or _commit(),
+            code=code,
+            python=platform.python_version(),
+            packages=_packages(),
+            machine=Origin.here(),
+        )
+
+
+def installed_source(env: Environment) -> dict[str, str]:
+    """Digests of an installed environment's package, or of its one module, which hold its rewards too."""
+    module = Path(inspect.getfile(type(env)))
+    folder = module.parent
+    files = sorted(folder.rglob("*.py")) if (folder / "__init__.py").is_file() else [module]
+    return {f"{folder.name}/{path.relative_to(folder).as_posix()}": FileEntry.of(path).sha256 for path in files}
+
+
+@cache
+def _packages() -> dict[str, str]:
+    # Reversed, so that the copy which Python imports, the first on its path, is the one that stays.
+    found = [(about["Name"], about["Version"]) for package in metadata.distributions() if (about := package.metadata)]
+    return dict(sorted({str(canonicalize_name(name)): number for name, number in reversed(found) if name}.items()))
+
+
+@cache
+def _commit() -> str | None:
+    source = Path(drillyard.__file__).parents[1]
+    # Only Drillyard's own checkout counts, and not a user's repository that holds the virtual environment.
+    if source.name == "src" and (source.parent / ".git").exists():
+        with suppress(OSError, subprocess.CalledProcessError):
+            git = ["git", "--no-optional-locks", "-C", str(source)]
+            commit, changes = (
+                subprocess.run([*git, *command], capture_output=True, text=True, check=True).stdout.strip()
+                for command in (["rev-parse", "HEAD"], ["status", "--porcelain", "."])
+            )
+            return commit + ("-dirty" if changes else "")
+    with suppress(metadata.PackageNotFoundError):
+        installed = json.loads(metadata.distribution("drillyard").read_text("direct_url.json") or "{}")
+        return installed.get("vcs_info", {}).get("commit_id")
+    return None

@@ -1,0 +1,116 @@
+"""Running a version's recorded recipe again in an empty store, and comparing step by step."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from pydantic import BaseModel
+
+from drillyard.errors import InputError, RefusalError
+from drillyard.lineage.differences import Change, changes, recorded_tools
+from drillyard.lineage.dossier import Dossier
+from drillyard.lineage.rechecks import PLAYED
+from drillyard.lineage.statements import run_key
+from drillyard.lineage.toolchain import Toolchain
+from drillyard.progress import say
+from drillyard.runs.order import Step
+from drillyard.runs.resolve import code_identity
+from drillyard.runs.run import STEPS, StepRecord
+from drillyard.steps.check import REPORT
+from drillyard.steps.context import Context, Plan, Workspace
+from drillyard.steps.publish import MODEL, merged_model
+from drillyard.steps.scoreboard import SCORES, Scoreboard, read_scoreboard
+from drillyard.steps.train import WEIGHTS
+from drillyard.store import Manifest, Store
+
+#: What a step computes, as against its timings, plots and reports.
+_SUBSTANCE = {Step.SCENARIOS: "", Step.CHECK: REPORT, Step.TRAIN: WEIGHTS, Step.EVALUATE: PLAYED, Step.PUBLISH: PLAYED}
+
+
+class StepOutcome(BaseModel):
+    status: Literal["identical", "within-interval", "different"]
+    detail: str
+
+
+class Reproduction(BaseModel):
+    model_uri: str
+    steps: dict[Step, StepOutcome]
+    #: In software and hardware, between then and now.
+    differences: list[Change]
+
+    @property
+    def passed(self) -> bool:
+        return all(outcome.status != "different" for outcome in self.steps.values())
+
+    def require_reproduced(self) -> None:
+        if not self.passed:
+            steps = ", ".join(step for step, outcome in self.steps.items() if outcome.status == "different")
+            raise RefusalError(f"{self.model_uri} was not reproduced. These steps differ: {steps}.")
+
+
+def recorded_image(dossier: Dossier) -> str:
+    if image := recorded_tools(dossier.steps["train"])["machine"]["image"]:
+        return image
+    raise InputError(f"{dossier.version.uri} was not trained in a recorded image. Reproduce it without --cluster.")
+
+
+def reproduce(workspace: Workspace, dossier: Dossier) -> Reproduction:
+    """Writes to neither the store nor MLflow."""
+    version = dossier.version
+    plan = workspace.store.read(Plan, run_key(version.run_id, "plan"))
+    assert plan is not None
+    origin = "the stored copy" if plan.user_code else "the installed source"
+    say(f"This runs {origin} of the environment and reward code of {version.uri}, with your permissions.")
+    workspace.home.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=workspace.home, prefix="reproduce-") as home:
+        clean = replace(workspace, home=Path(home), store_location=None, tracking_uri=None)
+        for manifest in (plan.user_code, plan.base and plan.base.archive, plan.parent and plan.parent.train):
+            if manifest:
+                _bring(manifest, workspace.store, clean.store)
+        made = _run_steps(Context(plan, clean, code_identity()))
+        steps = {step: _compare(step, dossier, made, clean.store) for step in made if step in dossier.steps}
+    differences = changes(recorded_tools(dossier.steps["train"]), Toolchain.here(code_identity()).model_dump())
+    return Reproduction(model_uri=version.uri, steps=steps, differences=differences)
+
+
+def _bring(manifest: Manifest, origin: Store, target: Store) -> None:
+    for name in manifest.files:
+        copy = target.backend.mirror(f"{manifest.folder}/{name}")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(origin.open(manifest, name), copy)
+
+
+def _run_steps(context: Context) -> dict[Step, Manifest]:
+    """The plan and the records are stored for the sake of a training that starts further processes."""
+    made: dict[Step, Manifest] = {}
+    backend, run_id = context.store.backend, context.plan.run_id
+    backend.write(run_key(run_id, "plan"), context.plan.encode())
+    for step in _SUBSTANCE:
+        say(f"{step} ...")
+        function, needs = STEPS[step]
+        made[step] = function(context, *(made[need] for need in needs))
+        record = StepRecord(manifest=made[step], seconds=made[step].seconds, reused=False, statement="")
+        backend.write(run_key(run_id, step), record.encode())
+    return made
+
+
+def _compare(step: Step, dossier: Dossier, made: dict[Step, Manifest], store: Store) -> StepOutcome:
+    then, now = (one.under(_SUBSTANCE[step]) for one in (dossier.steps[step].results[0], made[step]))
+    if step is Step.PUBLISH:
+        then |= dossier.steps[step].results[1].under(MODEL)
+        now |= merged_model(store, made[step]).under(MODEL)
+    if not (differing := sorted(name for name in then | now if then.get(name) != now.get(name))):
+        return StepOutcome(status="identical", detail=f"the same bytes in {', '.join(then)}")
+    detail = f"other bytes in {', '.join(differing)}"
+    if step in (Step.SCENARIOS, Step.CHECK):
+        return StepOutcome(status="different", detail=detail)
+    player = "merged" if step is Step.PUBLISH else "trained"
+    recorded = dossier.load(Scoreboard, Step.PUBLISH, SCORES).heldout[player]
+    again = read_scoreboard(store, made[Step.PUBLISH]).heldout[player]
+    within = None not in (again.mean, recorded.low) and not (
+        recorded.above(again.mean or 0.0) or recorded.below(again.mean or 0.0)
+    )
+    detail += f"; {player} scores {again}, and scored {recorded}"
+    return StepOutcome(status="within-interval" if within else "different", detail=detail)

@@ -1,0 +1,65 @@
+"""A version's model card, and its push to the Hugging Face Hub."""
+
+import os
+from typing import TYPE_CHECKING
+
+from drillyard.errors import InputError, ServiceError, redact
+from drillyard.lineage.card import model_card
+from drillyard.lineage.chain import holds_weights
+from drillyard.lineage.dossier import Dossier
+from drillyard.progress import say
+from drillyard.registry.promotions import PromotionLog
+from drillyard.steps.context import Workspace
+from drillyard.steps.publish import MODEL
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Version
+
+
+def card_of(workspace: Workspace, dossier: Dossier) -> str:
+    return model_card(dossier, PromotionLog(workspace.store, workspace.registry, dossier.version.name).moves())
+
+
+def require_hub_token() -> None:
+    from huggingface_hub import get_token
+
+    if not get_token():
+        raise InputError("A push to the Hub needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
+
+
+def push_version(workspace: Workspace, version: "Version", repo: str, *, private: bool) -> str:
+    """One commit, or none if the repository holds these files already. Returns its URL."""
+    import huggingface_hub as hub
+
+    require_hub_token()
+    if version.weights_removed:
+        raise InputError(f"Clean-up removed the weights of {version.uri}. Run its recipe again.")
+    dossier = Dossier.of(workspace, version)
+    merge = dossier.steps["publish"].results[1]
+    folder = workspace.store.open(merge, MODEL)
+    names = [name.removeprefix(f"{MODEL}/") for name in merge.under(MODEL)]
+    additions = [hub.CommitOperationAdd(name, folder / name) for name in names]
+    additions.append(hub.CommitOperationAdd("README.md", card_of(workspace, dossier).encode()))
+    api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    try:
+        api.create_repo(repo, private=private, exist_ok=True)
+        existing = api.model_info(repo)
+        if private and not existing.private:
+            raise InputError(
+                f"{repo} is public, so nothing was pushed. Make it private, or allow that with "
+                "publish.hub_private: false or `drillyard push --public`."
+            )
+        # An earlier version's shards would be loaded in place of, or beside, this one's.
+        present = [file.rfilename for file in existing.siblings or ()]
+        stale = [n for n in present if n not in names and "/" not in n and holds_weights(n.removesuffix(".index.json"))]
+        operations: list[hub.CommitOperation] = [*additions, *map(hub.CommitOperationDelete, stale)]
+        commit = api.create_commit(repo, operations, commit_message=f"{version.name}, version {version.number}")
+    except InputError:
+        raise
+    except Exception as error:  # The Hub's client lets the exceptions of its HTTP and Xet libraries through.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(f"The Hub does not let this token write to {repo}. Check HF_TOKEN.") from error
+        raise ServiceError(redact(f"The push to {repo} failed: {error}. The same command resumes.")) from error
+    url = redact(commit.commit_url)
+    say(f"  Pushed to {url}")
+    return url

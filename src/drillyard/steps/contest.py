@@ -1,0 +1,160 @@
+"""Playing a candidate against its rivals, one stage at a time and no further than it keeps winning."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from drillyard.envs import Scenario, Span
+from drillyard.envs.splits import draw_scenarios
+from drillyard.seeds import derive_seed
+from drillyard.steps.check import read_report
+from drillyard.steps.context import Context
+from drillyard.steps.evidence import CANDIDATE, EVIDENCE, Evidence, Played, all_passed, best_of, judge_unconfirmed
+from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, base_player
+from drillyard.steps.publish import MODEL
+from drillyard.steps.scenarios import EPISODES, HELDOUT, read_scenarios, write_scenarios
+from drillyard.store import Manifest, digest_of
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Version
+
+REGRESSION, CONFIRMATION = "regression.parquet", "confirmation.parquet"
+
+
+def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:
+    registry = context.workspace.registry
+    return ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
+
+
+@dataclass(frozen=True)
+class Result:
+    evidence: Evidence
+    #: The evidence and the scenario sets that only the gate plays.
+    manifest: Manifest
+    #: By regression set, the best version on it if the candidate is promoted.
+    anchors: dict[str, int]
+
+
+@dataclass
+class Contest:
+    context: Context
+    scenarios: Manifest
+    check: Manifest
+    merge: Manifest
+    candidate: "Version"
+    champion: "Version | None"
+    anchors: Mapping[str, int]
+    #: Episodes that the candidate, the champion or an ancestor of either was trained on.
+    seen: Set[str]
+
+    def play(self) -> Result:
+        settings, rivals = self.context.recipe.promote, self._rivals()
+        incumbent = next(iter(rivals))
+        evidence = Evidence(settings=settings, incumbent=incumbent, heldout=self._play(rivals, self._stored(HELDOUT)))
+        if settings.needs_whole_episodes:
+            whole = self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES))
+            evidence = evidence.model_copy(update={"episodes": whole})
+        sets: dict[str, list[Scenario]] = {}
+        anchors = dict(self.anchors)
+        if settings.regression.scenarios and all_passed(judge_unconfirmed(evidence)):
+            frozen = self._frozen()
+            sets[REGRESSION] = self._unseen(read_scenarios(self.context.store, frozen, REGRESSION))
+            played, anchors[frozen.key] = self._regress(rivals, sets[REGRESSION], anchors.get(frozen.key))
+            evidence = evidence.model_copy(update={"regression": played})
+        if settings.confirm_scenarios != 0 and all_passed(judge_unconfirmed(evidence)):
+            # A first champion need only be confirmed against the stronger baseline, which often spares a model's play.
+            rival = incumbent if self.champion else best_of(evidence.heldout, list(rivals))
+            sets[CONFIRMATION] = self._fresh()
+            played = self._play({rival: rivals[rival]}, sets[CONFIRMATION])
+            evidence = evidence.model_copy(update={"confirmation": played})
+        return Result(evidence, self._keep(evidence, sets), anchors)
+
+    @cached_property
+    def _player(self) -> ModelPlayer:
+        store = self.context.store
+        return ModelPlayer(self.context, "merged", self.candidate.digest, lambda: (store.open(self.merge, MODEL), None))
+
+    def _rivals(self) -> dict[str, Player]:
+        context, champion = self.context, self.champion
+        rivals: dict[str, Player] = {"the base model": base_player(context)}
+        if champion:
+            rivals = {f"the champion (version {champion.number})": version_player(context, "champion", champion)}
+        if blind := read_report(context.store, self.check).blind:
+            rivals["the best blind policy"] = BlindPlayer(context, blind)
+        return rivals
+
+    def _regress(
+        self, rivals: Mapping[str, Player], frozen: Sequence[Scenario], anchor: int | None
+    ) -> tuple[Played, int]:
+        """Against the best champion so far as well as the last, so that small losses cannot add up unseen."""
+        if self.champion is None:
+            return {}, self.candidate.number
+        incumbent = next(iter(rivals))
+        players = {incumbent: rivals[incumbent]}
+        numbers = {CANDIDATE: self.candidate.number, incumbent: self.champion.number}
+        best = self.context.workspace.registry.version(self.candidate.name, anchor) if anchor else None
+        if best and best.number not in numbers.values():
+            name = f"the best earlier champion (version {best.number})"
+            players[name], numbers[name] = version_player(self.context, "earlier champion", best), best.number
+        played = self._play(players, frozen)
+        return played, numbers[best_of(played, list(numbers))]
+
+    def _play(self, rivals: Mapping[str, Player], scenarios: Sequence[Scenario]) -> Played:
+        played = {}
+        for name, player in {CANDIDATE: self._player, **rivals}.items():
+            played[name] = player.plays(scenarios).episodes if scenarios else []
+            player.release()
+        return played
+
+    def _stored(self, name: str) -> list[Scenario]:
+        return self._unseen(read_scenarios(self.context.store, self.scenarios, name))
+
+    def _unseen(self, scenarios: Sequence[Scenario]) -> list[Scenario]:
+        return [scenario for scenario in scenarios if scenario.episode not in self.seen]
+
+    def _frozen(self) -> Manifest:
+        """Neither the seed nor the code is part of the key, so the first draw stands for ever."""
+        recipe, settings = self.context.recipe, self.context.recipe.promote.regression
+        inputs = {"model": recipe.name, "env": recipe.env.id.rpartition(":")[2], "label": settings.label}
+
+        def build(folder: Path) -> None:
+            write_scenarios(self._draw(settings.scenarios, derive_seed(*inputs.values())), folder / REGRESSION)
+
+        return self.context.store.produce("regression", inputs, build)
+
+    def _fresh(self) -> list[Scenario]:
+        """Seeded by the candidate's weights, so that asking again is not another throw of the dice."""
+        context, recipe = self.context, self.context.recipe
+        count = recipe.promote.confirm_scenarios or recipe.scenarios.heldout
+
+        def build(folder: Path) -> None:
+            used = {scenario.episode for name in (HELDOUT, EPISODES) for scenario in self._stored(name)}
+            seed = derive_seed("confirmation", self.candidate.digest)
+            # Only an environment with few episodes repeats any, and needs the longer draw.
+            for wanted in (count, count + len(used)):
+                fresh = [scenario for scenario in self._draw(wanted, seed) if scenario.episode not in used]
+                if len(fresh) >= count:
+                    break
+            write_scenarios(fresh[:count], folder / CONFIRMATION)
+
+        inputs = {"scenarios": self.scenarios.key, "candidate": self.candidate.digest, "count": count}
+        drawn = context.store.produce("confirmation", inputs, build)
+        return self._unseen(read_scenarios(context.store, drawn, CONFIRMATION))
+
+    def _draw(self, count: int, seed: int) -> list[Scenario]:
+        env, recipe = self.context.env, self.context.recipe
+        difficulties = tuple(dict.fromkeys(recipe.env.difficulty or env.difficulties))
+        span = Span(recipe.scenarios.start == "middle", recipe.scenarios.horizon)
+        return draw_scenarios(env, "heldout", count, difficulties, span, seed, recipe.env.roles)
+
+    def _keep(self, evidence: Evidence, sets: Mapping[str, Sequence[Scenario]]) -> Manifest:
+        def build(folder: Path) -> None:
+            (folder / EVIDENCE).write_bytes(evidence.encode())
+            for name, scenarios in sets.items():
+                write_scenarios(scenarios, folder / name)
+
+        drawn = {name: [vars(scenario) for scenario in scenarios] for name, scenarios in sets.items()}
+        inputs = {"candidate": self.candidate.digest, "evidence": digest_of([evidence.model_dump(mode="json"), drawn])}
+        return self.context.store.produce("gate", inputs, build)
