@@ -1,6 +1,6 @@
 """A project with registered versions. It is built once in a process, and put back before each test.
 
-Import the fixtures that a test module needs, and give it `pytestmark = SHARED`.
+Give a module that uses these fixtures `pytestmark = SHARED`.
 """
 
 import shutil

@@ -1,5 +1,6 @@
 """A version's model card, and its push to the Hugging Face Hub."""
 
+import logging
 import os
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,8 @@ def push_version(workspace: Workspace, version: "Version", repo: str, *, private
     names = [name.removeprefix(f"{MODEL}/") for name in merge.under(MODEL)]
     additions = [hub.CommitOperationAdd(name, folder / name) for name in names]
     additions.append(hub.CommitOperationAdd("README.md", card_of(workspace, dossier).encode()))
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_redacted)
     api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
     try:
         api.create_repo(repo, private=private, exist_ok=True)
@@ -63,3 +66,9 @@ def push_version(workspace: Workspace, version: "Version", repo: str, *, private
     url = redact(commit.commit_url)
     say(f"  Pushed to {url}")
     return url
+
+
+def _redacted(record: logging.LogRecord) -> bool:
+    """The client's warnings quote the URL of a mirror, password and all."""
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True

@@ -1,8 +1,8 @@
 """Intervals for a mean over independent scenarios."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import cbrt, sqrt
-from statistics import fmean, stdev
+from math import cbrt, hypot, sqrt
+from statistics import fmean
 
 from pydantic import BaseModel, ConfigDict
 from scipy.special import stdtrit
@@ -40,7 +40,7 @@ def mean_interval(values: Iterable[float | None], confidence: float = CONFIDENCE
     if len(scored) < 2:
         return Interval(mean=scored[0] if scored else None, low=None, high=None, n=len(scored))
     mean = fmean(scored)
-    reach = stdtrit(len(scored) - 1, (1 + confidence) / 2) * stdev(scored) / sqrt(len(scored))
+    reach = stdtrit(len(scored) - 1, (1 + confidence) / 2) * _deviation(scored, mean) / sqrt(len(scored))
     return Interval(mean=mean, low=mean - reach, high=mean + reach, n=len(scored))
 
 
@@ -53,7 +53,7 @@ def skew_aware_interval(values: Sequence[float], confidence: float) -> Interval:
     plain = mean_interval(values, confidence)
     if plain.mean is None or plain.low is None or plain.high is None or plain.low == plain.high:
         return plain
-    count, mean, spread = len(values), plain.mean, stdev(values)
+    count, mean, spread = len(values), plain.mean, _deviation(values, plain.mean)
     skew = fmean(((value - mean) / spread) ** 3 for value in values)
 
     def bound(quantile: float) -> float:
@@ -76,3 +76,8 @@ def paired_values(left: Returns, right: Returns) -> list[float]:
 
 def paired_difference(left: Returns, right: Returns, confidence: float = CONFIDENCE) -> Interval:
     return mean_interval(paired_values(left, right), confidence)
+
+
+def _deviation(values: Sequence[float], mean: float) -> float:
+    # Equal floats can leave a residue after subtracting their mean.
+    return 0.0 if min(values) == max(values) else hypot(*(value - mean for value in values)) / sqrt(len(values) - 1)
