@@ -14,7 +14,7 @@ os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.
 # Tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest_plugins = ["tests.support.servers"]
+pytest_plugins = ["tests.support.hub", "tests.support.released", "tests.support.servers"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

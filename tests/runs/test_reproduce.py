@@ -51,3 +51,12 @@ def test_code_that_fails_the_audit_is_not_run(released, tmp_path):
     code.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert "task.py has changed" in released.ok("reproduce", STRONG, expect=3)["error"]
     assert not (tmp_path / "ran").exists()
+
+
+def test_on_a_cluster_it_runs_in_the_recorded_image(released, monkeypatch):
+    monkeypatch.setattr("drillyard.cluster.reproduction.submit_reproduction", lambda *asked: {"asked": list(asked)})
+    assert "recorded image" in released.ok("reproduce", STRONG, "--cluster", expect=2)["error"]
+    released.environment["DRILLYARD_IMAGE"] = "drillyard@sha256:then"
+    uri = released.run("train.steps=1", "scenarios.heldout=4", until="publish")["model_uri"]
+    released.environment["DRILLYARD_IMAGE"] = "drillyard@sha256:now"
+    assert released.ok("reproduce", "models:/signal@candidate", "--cluster")["asked"] == [uri, "drillyard@sha256:then"]

@@ -71,7 +71,7 @@ def reproduce(
         workspace = workspace_from_environment()
         dossier = audited_dossier(workspace, model_uri, configured_trust(keys or ()))
         if cluster:
-            from drillyard.cluster.reproduction import submit_reproduction  # type: ignore
+            from drillyard.cluster.reproduction import submit_reproduction
 
             image = recorded_image(dossier)
             result |= {"image": image, **submit_reproduction(dossier.version.uri, image)}

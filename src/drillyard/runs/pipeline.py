@@ -12,6 +12,7 @@ from drillyard.errors import DrillyardError, RefusalError, redact
 from drillyard.progress import say
 from drillyard.runs.holds import release
 from drillyard.runs.order import Step
+from drillyard.runs.report import write_report
 from drillyard.runs.run import Run, StepRecord
 from drillyard.steps.context import Context
 from drillyard.steps.promote import DECISION, Decision
@@ -23,6 +24,8 @@ from drillyard.store import digest_of
 class RunResult:
     run: Run
     steps: dict[Step, StepRecord]
+    #: Where its HTML report is.
+    report: str | None
     refusal: RefusalError | None = None
 
     @property
@@ -46,7 +49,7 @@ class RunResult:
             "model_uri": self.model_uri,
             "promoted": decision.promoted if decision else None,
             "reasons": decision.reasons if decision else None,
-            "report": None,
+            "report": self.report,
             "steps": {
                 step: {"digest": record.manifest.digest, "seconds": record.seconds, "reused": record.reused}
                 for step, record in self.steps.items()
@@ -68,25 +71,31 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
             for step in until.and_earlier():
                 steps[step] = run.execute(step)
         except BaseException as error:
-            fail(run, str(error) or type(error).__name__, killed=isinstance(error, KeyboardInterrupt))
+            report = fail(run, str(error) or type(error).__name__, killed=isinstance(error, KeyboardInterrupt))
             if not isinstance(error, RefusalError):
                 raise
-            return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), error)
-        finish(run)
-        return RunResult(run, steps)
+            return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), report, error)
+        return RunResult(run, steps, finish(run))
 
 
-def finish(run: Run) -> None:
+def finish(run: Run) -> str:
+    """Returns the place of the report."""
+    report = write_report(run)
     run.tracker.end("FINISHED")
     release(run.context.store, run.id)
+    return report
 
 
-def fail(run: Run, reason: str, *, killed: bool = False) -> None:
-    # MLflow may be the very thing that failed, and the first error is the one to report.
+def fail(run: Run, reason: str, *, killed: bool = False) -> str | None:
+    # The store or MLflow may be the very thing that failed, and the first error is the one to report.
+    report = None
     with suppress(DrillyardError, OSError):
         run.tracker.set_tags({"drillyard.failure": redact(reason)})
         run.tracker.end("KILLED" if killed else "FAILED")
+    with suppress(DrillyardError, OSError):
         release(run.context.store, run.id)
+        report = write_report(run, reason)
+    return report
 
 
 @contextmanager
