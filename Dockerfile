@@ -9,7 +9,7 @@ ARG FLAVOR
 ARG EXTRAS=""
 ARG TORCH_INDEX_URL=""
 WORKDIR /build
-COPY pyproject.toml constraints.txt docker/install-dependencies.sh ./
+COPY pyproject.toml constraints.txt docker/install-dependencies.sh docker/vllm-constraints.txt ./
 # A pip.conf given as a secret can name a private index and its password, and reaches no layer.
 RUN --mount=type=secret,id=pip,target=/etc/pip.conf sh install-dependencies.sh
 
@@ -25,9 +25,9 @@ FROM ${BASE_IMAGE} AS cpu
 
 # PyTorch's wheels bring the CUDA libraries and the node brings the driver, so no CUDA base is needed.
 FROM ${BASE_IMAGE} AS cuda
-# Triton compiles a launcher for each kernel at run time.
+# Triton and vLLM compile code at run time.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
 # GKE mounts the driver under /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES stays unset: with it, a step that asked for
 # no GPU would see all of the node's.

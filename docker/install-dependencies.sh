@@ -11,6 +11,11 @@ case $FLAVOR in
     cpu) torch="$torch+cpu" ;;
     cuda) extras="bitsandbytes,$extras" ;;
 esac
+case $FLAVOR:$extras in
+    cpu:*vllm*) echo "vLLM needs CUDA. Build the cuda form, or leave it out of EXTRAS." >&2 && exit 2 ;;
+    # The first line for each package stays.
+    *vllm*) awk -F == '!seen[$1]++' vllm-constraints.txt constraints.txt > merged.txt && mv merged.txt constraints.txt ;;
+esac
 
 python3 - "$extras" > requirements.txt <<'PYTHON'
 import sys, tomllib

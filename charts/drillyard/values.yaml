@@ -14,7 +14,7 @@ store:
   endpoint: ""
   region: ""
 
-# By name: a recipe as settings, or as the text of a recipe file.
+# By name: a recipe as settings, or as the text of a recipe file. One that holds a null must be text.
 recipes: {}
 # By file name: the text of the reward, environment or data files that the recipes name.
 files: {}

@@ -19,7 +19,7 @@ RECIPE = """\
 name: mine  # Grüße: {{ .Values.secret }}
 seed: 9007199254740991
 env: {id: "task.py:Task", files: [table.csv], options: {greeting: "a: b\\n- 'c'", large: 10000000}}
-scenarios: {train: 1000000, horizon: null}
+scenarios: {train: 1000000}
 train: {learning_rate: 1.0e-5, lora: null}
 """
 FILES = {"task.py": "\ufeffclass Task:\r\n\tpass  # {{ fail }} $(HOME)", "table.csv": " a,b \n\n\n", "empty.py": ""}
@@ -48,10 +48,11 @@ def test_profiles_pass_lint_and_their_schedules_load(profile, tmp_path):
 @pytest.mark.parametrize("form", ["settings", "text", "windows"])
 def test_a_recipe_and_its_files_arrive_unchanged(form, tmp_path):
     source = tmp_path / "mine.yaml"
-    source.write_bytes((f"\ufeff{RECIPE}".replace("\n", "\r\n") if form == "windows" else RECIPE).encode())
+    texts = {"settings": RECIPE.replace("lora: null", "steps: 9"), "windows": f"\ufeff{RECIPE}".replace("\n", "\r\n")}
+    source.write_bytes(texts.get(form, RECIPE).encode())
     values = {"files": FILES, "schedules": {"trial": {"recipe": "mine"}}}
     if form == "settings":
-        rendered = render("trial", values | {"recipes": {"mine": yaml.safe_load(RECIPE)}})
+        rendered = render("trial", values | {"recipes": {"mine": yaml.safe_load(texts[form])}})
     else:
         rendered = render("trial", values, f"--set-file=recipes.mine={source}")
     folder = mounted(rendered, tmp_path)
@@ -59,7 +60,6 @@ def test_a_recipe_and_its_files_arrive_unchanged(form, tmp_path):
 
     paths = {"env": {"id", "files"}}
     assert recipe.model_dump_json(exclude=paths) == load_recipe(str(source)).model_dump_json(exclude=paths)
-    assert recipe.train.lora is None
     assert set(user_files(recipe)) == {"task.py", "table.csv"}
     assert {name: (folder / name).read_bytes().decode() for name in FILES} == FILES
 
@@ -68,7 +68,7 @@ def test_settings_reach_each_schedule(tmp_path):
     keys = "-----BEGIN PUBLIC KEY-----\nAAAA\n-----END PUBLIC KEY-----\n"
     values = {
         "store": {"endpoint": "https://s3.example.com"},
-        "steps": {"environment": {"DRILLYARD_TRUSTED_KEYS": keys}, "retries": 0, "shared_memory": None},
+        "steps": {"environment": {"DRILLYARD_TRUSTED_KEYS": keys}, "retries": 0, "shared_memory": False},
         "schedules": {"router-nightly": None, "router-weekly": {"environment": {"A": "1"}, "image": "mine:1"}},
     }
     settings = load_cluster_file(mounted(render("production", values), tmp_path) / "cluster.yaml")
@@ -139,8 +139,11 @@ NIGHTLY = {"schedules": {"a": {"recipe": "logiflow", "cron": "0 2 * * *"}}}
         ("default", {"mlflow": {"trackingUri": "https://me:word@example.com"}}, "trackingUri"),
         ("default", {"mlflow": {"extraHosts": ["*"]}}, "extraHosts"),
         ("default", {"store": {"uri": "/data"}}, "uri"),
+        ("default", {"store": None}, "missing property 'store'"),
+        ("trial", {"mlflow": {"workers": None}}, "missing property 'workers'"),
         ("default", {"image": ""}, "image"),
         ("default", {"recipes": {"a": {"name": "a"}}}, "env"),
+        ("default", {"recipes": {"a": yaml.safe_load(RECIPE)}}, "Give the recipe as text"),
         ("default", {"files": {"../a.py": ""}}, "../a.py"),
         ("default", {"files": {"cluster.yaml": ""}}, "Rename yours"),
         ("default", {"files": {"big.csv": "x" * 300_000}}, "limit of 256 KiB"),

@@ -39,9 +39,9 @@ class KubeApi:
     def get(self, namespace, *arguments):
         return json.loads(self.run("kubectl", "get", "--namespace", namespace, "--output=json", *arguments).stdout)
 
-    def namespace(self):
+    def namespace(self, name=None):
         """A new one under Pod Security `restricted`. Of a Deployment or a Job, that only warns."""
-        name = f"test-{uuid.uuid4().hex[:8]}"
+        name = name or f"test-{uuid.uuid4().hex[:8]}"
         labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
         manifest = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
         self.run("kubectl", "create", "--filename=-", stdin=json.dumps(manifest))

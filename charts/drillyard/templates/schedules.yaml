@@ -34,6 +34,10 @@
 {{- $schedules = append $schedules $schedule }}
 {{- end }}
 {{- end }}
+{{- /* The cluster file says null, which Helm may drop from values. */}}
+{{- range append $schedules $cluster }}
+{{- if kindIs "bool" .shared_memory }}{{ $_ := set . "shared_memory" nil }}{{ end }}
+{{- end }}
 {{- $_ := set $cluster "schedules" $schedules }}
 
 {{- $data := dict "cluster.yaml" (toYaml $cluster) "no-schedules.yaml" (toYaml $owned) }}

@@ -37,3 +37,10 @@
 {{- fail "Schedules need an MLflow server. Set mlflow.trackingUri, or mlflow.enabled." }}
 {{- end }}
 {{- end }}
+
+{{- /* Helm 3 drops a null on --reuse-values, so `lora: null` would silently turn into the default adapter. */}}
+{{- range $name, $recipe := $values.recipes }}
+{{- if and (kindIs "map" $recipe) (regexMatch `[^\\]":null[,}]` (toJson $recipe)) }}
+{{- fail (printf "recipes.%s holds a null, which Helm can lose. Give the recipe as text: put | after `%s:`." $name $name) }}
+{{- end }}
+{{- end }}
