@@ -24,7 +24,39 @@ def test_tree_and_plain_draw_the_same_tokens_at_any_budget(tiny, architecture, s
     expected = plain.engine.sample(asked, 1.0)
     assert len({row.sampled for row in expected}) > 6
     for budget in (1, 16, 1024):
-        assert learner(tiny(architecture), budget=budget).engine.sample(asked, 1.0) == expected
+        tree = learner(tiny(architecture), budget=budget).engine
+        tree.cache_tokens = 4 * budget
+        assert tree.sample(asked, 1.0) == expected
+
+
+@pytest.mark.parametrize("temperature", [0, 1.0])
+def test_a_hint_saves_passes_and_changes_no_token(tiny, temperature):
+    made = learner(tiny(), lora=None)
+    schema = object_schema(dest_node={"enum": [4, 5]}, shipment_volume={"enum": [10, 20]})
+    # A little training, after which the model keeps to the schema in some answers and leaves it in others.
+    shown = made.engine.sample(prompts(made.chat, schema), 1.0)
+    optimizer = torch.optim.AdamW(made.engine.model.parameters(), lr=0.01)
+    for _ in range(40):
+        optimizer.zero_grad()
+        (-made.engine.score([replace(row, allowed=None) for row in shown]).logprobs_rt.mean()).backward()
+        optimizer.step()
+    passes = []
+    made.engine.model.register_forward_hook(lambda *_: passes.append(1))
+
+    def sampled(asked):
+        passes.clear()
+        made.engine.forget()
+        return made.engine.sample(asked, temperature), len(passes)
+
+    free = [replace(prompt, schema=None) for prompt in prompts(made.chat, schema, samples=20)]
+    expected, _ = sampled(free)
+    kept = [row.sampled in {one.sampled for one in shown} for row in expected]
+    assert any(kept)
+    assert temperature == 0 or not all(kept)
+    for hint in (schema, SCHEMA, {"type": "array", "uniqueItems": True}):
+        assert sampled([replace(prompt, hint=hint) for prompt in free])[0] == expected
+    keeper = free[kept.index(True)]
+    assert sampled([replace(keeper, hint=schema)])[1] < sampled([keeper])[1] / 2
 
 
 def test_greedy_sampling_matches_transformers(tiny):

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,3 +35,15 @@ def test_packing_places_each_sequence_once_and_within_the_budget(group, budget):
         for indices in packed:
             part = [group[index] for index in indices]
             assert cost(part) <= max(budget, *map(len, part))
+
+
+@given(sequences, st.integers(0, 30))
+def test_a_block_wastes_no_more_pairs_than_allowed(group, max_waste):
+    trie = Trie()
+    for sequence in group:
+        trie.add(sequence)
+    blocks = trie.blocks(range(len(trie)), max_waste)
+    assert [node for block in blocks for node in block] == list(range(len(trie)))
+    assert all((~trie.visibility(block)[1]).sum() <= max_waste for block in blocks)
+    for block, following in pairwise(blocks):
+        assert (~trie.visibility([*block, following[0]])[1]).sum() > max_waste

@@ -15,7 +15,8 @@ from drillyard.engine.trie import Trie
 
 IMPLEMENTATION = "drillyard_tree"
 # Queries attend in blocks, each to the ancestors of its own nodes, so cost follows the tree and not its square.
-BLOCK_QUERIES = {"cpu": 64, "cuda": 1024}
+# A block ends when the pairs of a query and a node that it may not see would cost more than starting another.
+BLOCK_WASTE = {"cpu": 6000, "cuda": 4_000_000}
 
 
 class KeyValueCache:
@@ -24,16 +25,15 @@ class KeyValueCache:
     def __init__(self) -> None:
         self._buffers: dict[tuple[int, int], Tensor] = {}
 
-    def extend(self, slot: tuple[int, int], start: int, states_1hnd: Tensor) -> Tensor:
-        end = start + states_1hnd.shape[2]
+    def extend(self, slot: tuple[int, int], nodes_n: Tensor, size: int, states_1hnd: Tensor) -> Tensor:
+        """`size` is the number of nodes in the trie."""
         buffer = self._buffers.get(slot)
-        if buffer is None or buffer.shape[2] < end:
-            grown = states_1hnd.new_empty(1, states_1hnd.shape[1], end + end // 2, states_1hnd.shape[3])
+        if buffer is None or buffer.shape[2] < size:
+            grown = states_1hnd.new_empty(1, states_1hnd.shape[1], size + size // 2, states_1hnd.shape[3])
             if buffer is not None:
-                grown[:, :, :start] = buffer[:, :, :start]
+                grown[:, :, : buffer.shape[2]] = buffer
             buffer = self._buffers[slot] = grown
-        buffer[:, :, start:end] = states_1hnd
-        return buffer
+        return buffer.index_copy_(2, nodes_n, states_1hnd)
 
     def keep(self, nodes: Sequence[int]) -> None:
         index = torch.tensor(nodes, dtype=torch.long)
@@ -50,7 +50,8 @@ class _Block:
 
 @dataclass(frozen=True)
 class _Layout:
-    start: int
+    nodes_n: Tensor
+    size: int
     blocks: list[_Block]
     cache: KeyValueCache | None
 
@@ -63,24 +64,24 @@ def enable_tree_attention(model: Any) -> None:
 
 
 def forward_nodes(
-    model: Any, trie: Trie, nodes: range, wanted: Sequence[int], cache: KeyValueCache | None = None
+    model: Any, trie: Trie, nodes: Sequence[int], wanted: Sequence[int], cache: KeyValueCache | None = None
 ) -> Tensor:
-    """Run `nodes`, with all earlier ones in the cache, and return the logits [wanted, vocabulary]."""
+    """Run `nodes`, whose other ancestors are in the cache, and return the logits [wanted, vocabulary]."""
     device = model.device
-    size = BLOCK_QUERIES[device.type]
     blocks = []
-    for offset in range(0, len(nodes), size):
-        keys, mask = trie.visibility(nodes[offset : offset + size])
+    for queries in trie.blocks(nodes, BLOCK_WASTE[device.type]):
+        keys, mask = trie.visibility(queries)
         bias_qk = torch.where(torch.from_numpy(mask).to(device), 0.0, -torch.inf).to(model.dtype)
         blocks.append(_Block(torch.tensor(keys, device=device), bias_qk))
+    places = {node: place for place, node in enumerate(nodes)}
     return model(
-        input_ids=torch.tensor([trie.tokens[nodes.start : nodes.stop]], device=device),
-        position_ids=torch.tensor([trie.positions[nodes.start : nodes.stop]], device=device),
+        input_ids=torch.tensor([[trie.tokens[node] for node in nodes]], device=device),
+        position_ids=torch.tensor([[trie.positions[node] for node in nodes]], device=device),
         # Any 4-D mask stops transformers from building a square one.
         attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device),
-        logits_to_keep=torch.tensor([node - nodes.start for node in wanted], dtype=torch.long, device=device),
+        logits_to_keep=torch.tensor([places[node] for node in wanted], dtype=torch.long, device=device),
         use_cache=False,
-        tree_layout=_Layout(nodes.start, blocks, cache),
+        tree_layout=_Layout(torch.tensor(nodes, device=device), len(trie), blocks, cache),
     ).logits[0]
 
 
@@ -96,8 +97,8 @@ def _attend(
     if tree_layout is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if tree_layout.cache is not None:
-        key = tree_layout.cache.extend((module.layer_idx, 0), tree_layout.start, key)
-        value = tree_layout.cache.extend((module.layer_idx, 1), tree_layout.start, value)
+        key = tree_layout.cache.extend((module.layer_idx, 0), tree_layout.nodes_n, tree_layout.size, key)
+        value = tree_layout.cache.extend((module.layer_idx, 1), tree_layout.nodes_n, tree_layout.size, value)
     queries = query.split([len(block.bias_qk) for block in tree_layout.blocks], dim=2)
     scale = kwargs.get("scaling") or query.shape[3] ** -0.5
     outputs = [

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drillyard.engine.drafts import Draft
-from drillyard.engine.grammar import Grammars, restrict
+from drillyard.engine.grammar import Grammars, distinct_logits
 from drillyard.engine.rows import Prompt, Row
 
 
@@ -41,10 +41,7 @@ class Engine(ABC):
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], temperature: float) -> list[Row]:
         """A temperature of zero is greedy."""
-        drafts = [
-            Draft(prompt, None if prompt.schema is None else self.grammars.cursor(prompt.schema), self.stop_ids)
-            for prompt in prompts
-        ]
+        drafts = list(map(self._draft, prompts))
         self._complete([draft for draft in drafts if not draft.done], temperature)
         return [draft.row() for draft in drafts]
 
@@ -55,14 +52,8 @@ class Engine(ABC):
         choices = [Choice(index, position) for index, row in enumerate(rows) for position in row.choices()]
         if not choices:
             return Scores(zeros_rt, zeros_rt)
-        logits_nv, source = self._predict(rows, choices)
-        # Choices with one past and one set of allowed tokens share their distribution.
-        distinct: dict[tuple[int, Any], int] = {}
-        which = []
-        for choice, origin in zip(choices, source, strict=True):
-            allowed = rows[choice.row].allowed
-            which.append(distinct.setdefault((origin, allowed[choice.position] if allowed else None), len(distinct)))
-        logits_dv = restrict(logits_nv[[origin for origin, _ in distinct]], [allowed for _, allowed in distinct])
+        allowed = [masks[choice.position] if (masks := rows[choice.row].allowed) else None for choice in choices]
+        logits_dv, which = distinct_logits(*self._predict(rows, choices), allowed)
         logprobs_dv = (logits_dv / temperature).log_softmax(dim=1)
         entropies_d = -(logprobs_dv.exp() * logprobs_dv.nan_to_num(nan=torch.nan, neginf=0.0)).sum(dim=1)
         tokens = [rows[choice.row].sampled[choice.position] for choice in choices]
@@ -79,6 +70,11 @@ class Engine(ABC):
 
     def forget(self) -> None:  # noqa: B027 (the plain path keeps nothing)
         """Drop whatever was computed with earlier weights."""
+
+    def _draft(self, prompt: Prompt) -> Draft:
+        if prompt.schema is not None:
+            return Draft(prompt, self.grammars.cursor(prompt.schema), self.stop_ids)
+        return Draft(prompt, None, self.stop_ids, self.grammars.guide(prompt.hint) if prompt.hint else None)
 
     @abstractmethod
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:

@@ -6,7 +6,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from drillyard.engine.grammar import Cursor, only_token, restrict
+from drillyard.engine.grammar import Cursor, distinct_logits, only_token
 from drillyard.engine.rows import Allowed, Prompt, Row
 from drillyard.errors import InputError
 
@@ -14,12 +14,15 @@ from drillyard.errors import InputError
 class Draft:
     """Tokens that the grammar forces are written at once; the draft only ever waits at a real choice."""
 
-    def __init__(self, prompt: Prompt, cursor: Cursor | None, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, prompt: Prompt, cursor: Cursor | None, stop_ids: Collection[int], guide: Cursor | None = None
+    ) -> None:
         self.prompt = prompt
         self.tokens: list[int] = []
         self.allowed: Allowed | None = None
         self.rng = Random(prompt.seed)
         self._cursor = cursor
+        self._guide = guide
         self._stop_ids = stop_ids
         self._history: list[Allowed] = []
         self._write_forced()
@@ -36,12 +39,18 @@ class Draft:
         self._append(token)
         self._write_forced()
 
+    def guess(self) -> list[int]:
+        """The tokens that come next if the answer keeps to its hint."""
+        return self._guide.forced()[: self.prompt.max_new_tokens - len(self.tokens) - 1] if self._guide else []
+
     def row(self) -> Row:
         allowed = tuple(self._history) if self._cursor else None
         return Row(self.prompt.context, tuple(self.tokens), allowed, self.finished)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
+        if self._guide and not self._guide.follows(token):
+            self._guide = None
         if self._cursor and self.allowed:
             self._history.append(self.allowed)
             if not self.finished:
@@ -55,18 +64,21 @@ class Draft:
             self._append(only_token(self.allowed))
 
 
-def choose(drafts: Sequence[Draft], logits_nv: Tensor, temperature: float) -> None:
-    """Write one token to each draft. Each draws from its own generator, so batching cannot change the result."""
-    logits_nv = restrict(logits_nv, [draft.allowed for draft in drafts])
-    if not logits_nv.amax(dim=1).isfinite().all():
+def choose(drafts: Sequence[Draft], logits_nv: Tensor, origins: Sequence[int], temperature: float) -> None:
+    """Write one token to each draft, from the logits at its origin.
+
+    Each draws from its own generator, once for each token, so neither batching nor guessing can change the result.
+    """
+    logits_dv, which = distinct_logits(logits_nv, origins, [draft.allowed for draft in drafts])
+    if not logits_dv.amax(dim=1).isfinite().all():
         raise InputError(
             "The model's logits are not finite. Lower train.learning_rate, or use compute.precision: float32."
         )
     if temperature == 0:
-        tokens_n = logits_nv.argmax(dim=1)
+        tokens = logits_dv.argmax(dim=1)[which].tolist()
     else:
-        cumulative_nv = (logits_nv / temperature).softmax(dim=1).cumsum(dim=1, dtype=torch.float64)
-        draws_n1 = cumulative_nv.new_tensor([[draft.rng.random()] for draft in drafts]) * cumulative_nv[:, -1:]
-        tokens_n = torch.searchsorted(cumulative_nv, draws_n1, right=True)[:, 0]
-    for draft, token in zip(drafts, tokens_n.tolist(), strict=True):
+        cumulative_dv = (logits_dv / temperature).softmax(dim=1).cumsum(dim=1, dtype=torch.float64)
+        draws_dn = cumulative_dv.new_tensor([[draft.rng.random() for draft in drafts]]) * cumulative_dv[:, -1:]
+        tokens = torch.searchsorted(cumulative_dv, draws_dn, right=True)[which, range(len(drafts))].tolist()
+    for draft, token in zip(drafts, tokens, strict=True):
         draft.write(token)

@@ -23,6 +23,13 @@ class Cursor:
     def allowed(self) -> Allowed:
         return _interned(self._matcher.compute_bitmask())
 
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def follows(self, token: int) -> bool:
+        """Consumes the token if it is allowed."""
+        return self._matcher.try_consume_tokens([token]) == 1
+
     def consume(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             raise InputError(f"The action schema is too complex to sample under: {self._matcher.get_error()}")
@@ -42,6 +49,13 @@ class Grammars:
 
     def cursor(self, schema: Mapping[str, Any] | str) -> Cursor:
         return Cursor(self._compiled(self.source(schema)).deep_copy())
+
+    def guide(self, hint: Mapping[str, Any] | str) -> Cursor | None:
+        """A hint that cannot be compiled is merely no help."""
+        try:
+            return self.cursor(hint)
+        except InputError:
+            return None
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -66,7 +80,16 @@ def only_token(allowed: Allowed) -> int:
     return int.from_bytes(allowed.bits, "little").bit_length() - 1
 
 
-def restrict(logits_nv: Tensor, allowed: Sequence[Allowed | None]) -> Tensor:
+def distinct_logits(
+    logits_nv: Tensor, origins: Sequence[int], allowed: Sequence[Allowed | None]
+) -> tuple[Tensor, list[int]]:
+    """Choices with one past and one set of allowed tokens share a distribution. Returns those, and each one's index."""
+    distinct: dict[tuple[int, Allowed | None], int] = {}
+    which = [distinct.setdefault(choice, len(distinct)) for choice in zip(origins, allowed, strict=True)]
+    return _restrict(logits_nv[[origin for origin, _ in distinct]], [tokens for _, tokens in distinct]), which
+
+
+def _restrict(logits_nv: Tensor, allowed: Sequence[Allowed | None]) -> Tensor:
     """Float32 logits with every forbidden token at minus infinity."""
     logits_nv = logits_nv.float()
     if not any(allowed):

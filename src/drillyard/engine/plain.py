@@ -44,7 +44,7 @@ class PlainEngine(Engine):
             position = so_far_rl.shape[1] - ids_rl.shape[1]
             waiting = [i for i, draft in enumerate(drafts) if len(draft.tokens) == position and not draft.done]
             if waiting:
-                choose([drafts[index] for index in waiting], logits_rv[waiting], temperature)
+                choose([drafts[index] for index in waiting], logits_rv, waiting, temperature)
             tokens = [draft.tokens[min(position, len(draft.tokens) - 1)] for draft in drafts]
             dictated_rv = torch.full_like(logits_rv, -torch.inf)
             dictated_rv[range(len(drafts)), tokens] = 0

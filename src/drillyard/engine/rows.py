@@ -20,6 +20,8 @@ class Prompt:
     seed: int = 0
     #: What the answer must satisfy: a JSON schema, or the source of an llguidance grammar.
     schema: Mapping[str, Any] | str | None = None
+    #: A grammar that the answer is likely to follow but is not held to. It only saves passes through the model.
+    hint: Mapping[str, Any] | str | None = None
 
 
 @dataclass(frozen=True)

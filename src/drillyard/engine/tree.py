@@ -14,8 +14,9 @@ from drillyard.engine.lora import streamline_lora
 from drillyard.engine.rows import Row
 from drillyard.engine.trie import ROOT, Trie, pack_shared
 
-# Sampling keeps only keys and values, a small part of what the update keeps for a token.
-CACHED_BUDGETS = 4
+#: For the keys and values that sampling keeps between turns.
+CPU_CACHE_BYTES = 256 * 1024**2
+GPU_CACHE_SHARE = 0.1
 
 
 class TreeEngine(Engine):
@@ -25,6 +26,7 @@ class TreeEngine(Engine):
         super().__init__(model, grammars, stop_ids, token_budget)
         enable_tree_attention(model)
         streamline_lora(model)
+        self.cache_tokens = _cache_tokens(model)
         self.forget()
 
     def forget(self) -> None:
@@ -43,8 +45,7 @@ class TreeEngine(Engine):
         return forward_nodes(self.model, trie, range(len(trie)), list(wanted)), [wanted[node] for node in nodes]
 
     def _complete(self, drafts: Sequence[Draft], temperature: float) -> None:
-        capacity = CACHED_BUDGETS * self.token_budget
-        for wave in pack_shared([draft.prompt.context for draft in drafts], capacity):
+        for wave in pack_shared([draft.prompt.context for draft in drafts], self.cache_tokens):
             try:
                 self._complete_wave([drafts[index] for index in wave], temperature)
             except BaseException:
@@ -52,36 +53,56 @@ class TreeEngine(Engine):
                 raise
 
     def _complete_wave(self, drafts: list[Draft], temperature: float) -> None:
-        pending = [draft.prompt.context + tuple(draft.tokens) for draft in drafts]
-        self._keep_only(pending)
-        live = [(draft, ROOT, tokens) for draft, tokens in zip(drafts, pending, strict=True)]
+        self._keep_only([draft.prompt.context for draft in drafts])
+        # Each draft, its last node that has been computed, and its tokens below that.
+        live = [(draft, ROOT, [*draft.prompt.context, *draft.tokens]) for draft in drafts]
         while live:
-            start = len(self._trie)
-            tips = [self._trie.add(tokens, parent)[-1] for _, parent, tokens in live]
-            logits_nv = self._run(start, tips)
-            written = [len(draft.tokens) for draft, _, _ in live]
-            choose([draft for draft, _, _ in live], logits_nv, temperature)
-            live = [
-                (draft, tip, tuple(draft.tokens[count:]))
-                for (draft, _, _), tip, count in zip(live, tips, written, strict=True)
-                if not draft.done
-            ]
+            start, guesses = len(self._trie), []
+            for draft, parent, tokens in live:
+                guess = draft.guess()
+                guesses.append((draft, self._trie.add(tokens + guess, parent)[len(tokens) - 1 :]))
+            wanted = {node: index for index, node in enumerate(sorted({n for _, path in guesses for n in path}))}
+            logits_nv = self._run(start, list(wanted))
+            live = []
+            # A guessed token stands only if the draft draws that very token.
+            while guesses:
+                written = [len(draft.tokens) for draft, _ in guesses]
+                choose(
+                    [draft for draft, _ in guesses], logits_nv, [wanted[path[0]] for _, path in guesses], temperature
+                )
+                confirmed = []
+                for (draft, path), count in zip(guesses, written, strict=True):
+                    if draft.done:
+                        continue
+                    if path[1:] and draft.tokens[count] == self._trie.tokens[path[1]]:
+                        confirmed.append((draft, path[1:]))
+                    else:
+                        live.append((draft, path[0], draft.tokens[count:]))
+                guesses = confirmed
+            live.sort(key=lambda entry: entry[1])  # Relatives then share attention blocks.
 
-    def _keep_only(self, sequences: Sequence[tuple[int, ...]]) -> None:
-        """Keep what earlier turns computed of these sequences, such as the system message, and free the rest."""
-        kept = self._trie.lineage(self._trie.find(sequence[:-1]) for sequence in set(sequences))
+    def _keep_only(self, contexts: Sequence[tuple[int, ...]]) -> None:
+        """Keep what earlier turns computed of these contexts, such as the system message, and free the rest."""
+        kept = self._trie.lineage(map(self._trie.find, set(contexts)))
         self._trie = self._trie.subset(kept)
         self._cache.keep(kept)
 
-    def _run(self, start: int, tips: Sequence[int]) -> Tensor:
-        """Compute the nodes from `start` on, and return the logits at each tip."""
-        logits: dict[int, Tensor] = {}
-        end = len(self._trie)
-        passes = [range(first, min(first + self.token_budget, end)) for first in range(start, end, self.token_budget)]
-        # One draft can end inside another's longer context, on a node whose logits nobody asked for then.
-        passes += [range(tip, tip + 1) for tip in sorted(set(tips)) if tip < start]
-        for nodes in passes:
-            wanted = sorted({tip for tip in tips if tip in nodes})
-            logits.update(zip(wanted, forward_nodes(self.model, self._trie, nodes, wanted, self._cache), strict=True))
-            self.tokens_computed += len(nodes)
-        return torch.stack([logits[tip] for tip in tips])
+    def _run(self, start: int, wanted: Sequence[int]) -> Tensor:
+        """Compute the nodes from `start` on, and return the logits at the wanted ones, which are in order."""
+        # An older node runs again if nobody asked for its logits then.
+        nodes = [node for node in wanted if node < start] + list(range(start, len(self._trie)))
+        logits, asked = [], set(wanted)
+        for first in range(0, len(nodes), self.token_budget):
+            part = nodes[first : first + self.token_budget]
+            logits.append(forward_nodes(self.model, self._trie, part, [n for n in part if n in asked], self._cache))
+        self.tokens_computed += len(nodes)
+        return torch.cat(logits)
+
+
+def _cache_tokens(model: Any) -> int:
+    config, device = model.config.get_text_config(), model.device
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    on_gpu = device.type == "cuda"
+    room = GPU_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else CPU_CACHE_BYTES
+    return int(room // (2 * config.num_hidden_layers * heads * head * model.dtype.itemsize))

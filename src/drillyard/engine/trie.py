@@ -58,6 +58,27 @@ class Trie:
             [renumbered[node]] = kept.add([self.tokens[node]], renumbered[self.parents[node]])
         return kept
 
+    def blocks(self, queries: Sequence[int], max_waste: int) -> list[list[int]]:
+        """Runs of queries to attend together, each with at most `max_waste` pairs of a query and an unrelated node."""
+        blocks: list[list[int]] = []
+        keys: set[int] = set()
+        waste = 0
+        for query in queries:
+            node, added = query, []
+            while node != ROOT and node not in keys:
+                added.append(node)
+                node = self.parents[node]
+            waste += (
+                len(keys) + len(added) - self.positions[query] - 1 + (len(blocks[-1]) if blocks else 0) * len(added)
+            )
+            if not blocks or waste > max_waste:
+                blocks.append([])
+                keys, waste = set(self.lineage([query])), 0
+            else:
+                keys.update(added)
+            blocks[-1].append(query)
+        return blocks
+
     def visibility(self, queries: Sequence[int]) -> tuple[list[int], NDArray[np.bool_]]:
         """The nodes that any query attends to, and a mask [query, node] of which one sees which."""
         keys = self.lineage(queries)

@@ -1,10 +1,12 @@
 """A local model as a policy."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from drillyard.engine.base import Engine
 from drillyard.engine.rows import Prompt, Row
+from drillyard.envs import Turn
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe import Recipe
@@ -42,7 +44,8 @@ class ModelPolicy:
         context = self.chat.context(turn.messages, turn.tools, _last_row(request) if self.temperature else None)
         new_tokens = self.chat.preamble_tokens + self.max_new_tokens
         if limit is None or len(context) + new_tokens <= limit:
-            return Prompt(context, new_tokens, request.seed, self.chat.grammar(turn, constrained=self.grammar))
+            grammar = self.chat.grammar(turn, constrained=self.grammar)
+            return Prompt(context, new_tokens, request.seed, grammar, None if grammar else self._hint(turn))
         if request.history:
             return None
         by_recipe = limit == self.chat.decoding.max_context_tokens
@@ -52,6 +55,11 @@ class ModelPolicy:
             "Shorten the prompt, lower train.max_new_tokens or decoding.reasoning_tokens, "
             f"or {'raise that limit' if by_recipe else 'use another model'}."
         )
+
+    def _hint(self, turn: Turn) -> str | None:
+        with suppress(InputError):  # Such a schema may be why the grammar is off.
+            return self.chat.grammar(turn, constrained=True)
+        return None
 
 
 def _last_row(request: Request) -> Row | None:

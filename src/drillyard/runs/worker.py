@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from drillyard.errors import DrillyardError, redact
+from drillyard.runs.holds import hold_for
 from drillyard.runs.order import Step
 from drillyard.runs.resolve import workspace_from_environment
 from drillyard.runs.run import Run
@@ -23,6 +24,7 @@ def work(run_id: str, folder: str | None = None) -> None:
         end_with_launcher()
     run = Run.open(workspace_from_environment(), run_id)
     store = run.context.store
+    hold_for(store, run_id)
     read_report(store, run.manifest(Step.CHECK)).require_passed()
     training = Training(run.context, run.manifest(Step.SCENARIOS))
     if folder:

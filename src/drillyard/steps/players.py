@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 PLAYS = "plays.json"
 #: Whole transcripts are kept for this many episodes of each play.
 TRANSCRIPTS = 16
+#: Fewer where episodes have several turns, so that their conversations stay in the engine's cache.
+DECISIONS_AT_ONCE, EPISODES_AT_ONCE = 64, 16
 
 
 class EpisodeResult(BaseModel):
@@ -83,6 +85,7 @@ class Player(ABC):
         """Stored, so a baseline whose score cannot have changed is not played twice."""
         context = self.context
         grammar = context.recipe.decoding.grammar and not unconstrained
+        single_turns = context.recipe.scenarios.horizon == 1
 
         def build(folder: Path) -> None:
             with progress(f"play {self.name}", len(scenarios)) as advance:
@@ -91,7 +94,7 @@ class Player(ABC):
                     self.policy(grammar),
                     scenarios,
                     seed=context.recipe.seed,
-                    batch_size=64,
+                    batch_size=DECISIONS_AT_ONCE if single_turns else EPISODES_AT_ONCE,
                     watch=lambda tables, ended: advance(ended, f"turn {len(tables[0].exchanges)}"),
                 )
             transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
@@ -165,6 +168,8 @@ class ModelPlayer(Player):
     def policy(self, grammar: bool, temperature: float = 0.0) -> Policy:
         from drillyard.models.policy import model_policy
 
+        # Cached keys differ by rounding from fresh ones, and a play must not depend on what was played before it.
+        self.loaded[0].forget()
         return model_policy(*self.loaded, self.context.recipe, temperature=temperature, unconstrained=not grammar)
 
     def release(self) -> None:

@@ -1,0 +1,111 @@
+"""Training that is killed and retried ends where an unbroken run does."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+
+from drillyard.steps.train import WEIGHTS
+from drillyard.training.journal import METRICS_FILE, ROLLOUTS_FILE, read_lines
+from tests.support.project import Project
+
+SETTINGS = ("train.steps=6", "train.warm_start_steps=2", "train.trl.beta=0.1")
+pytestmark = pytest.mark.xdist_group("resume")
+
+
+def launcher(patch):
+    """The command line, in a process that signals itself where `patch` calls `die`."""
+    prelude = "import os, signal\nfrom drillyard.cli.main import main\ndie = lambda how: os.kill(os.getpid(), how)\n"
+    return sys.executable, "-c", f"{prelude}{textwrap.dedent(patch)}\nmain()"
+
+
+def during_rollouts(step, how):
+    return launcher(f"""
+        from drillyard.training import grpo
+        play, calls = grpo.play, []
+        def dying(*args, **kwargs):
+            calls.append(1)
+            if len(calls) == {step}:
+                die({int(how)})
+            return play(*args, **kwargs)
+        grpo.play = dying
+    """)
+
+
+DURING_CHECKPOINT_4 = launcher("""
+    from drillyard.store.local import LocalBackend
+    take = LocalBackend.take
+    def dying(self, key, file):
+        if "/00000004/" in key and key.endswith("scheduler.pt"):
+            die(signal.SIGKILL)
+        take(self, key, file)
+    LocalBackend.take = dying
+""")
+
+
+def results(project, result):
+    manifest, store = project.manifest(result, "train"), project.workspace.store
+    steps = read_lines(store.open(manifest, METRICS_FILE))
+    untimed = [{key: value for key, value in step.items() if "seconds" not in key} for step in steps]
+    return manifest.digest_under(WEIGHTS), untimed, read_lines(store.open(manifest, ROLLOUTS_FILE))
+
+
+def assert_one_whole_run(project, result, steps):
+    client = project.mlflow
+    [run] = client.search_runs([client.get_run(result["run_id"]).info.experiment_id])
+    assert run.info.status == "FINISHED"
+    assert [metric.step for metric in client.get_metric_history(run.info.run_id, "train/reward")] == list(steps)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny):
+    project = Project(tmp_path_factory.mktemp("unbroken"), tiny())
+    return results(project, project.run(*SETTINGS, until="train"))
+
+
+def test_a_run_killed_in_every_way_in_turn_equals_an_unbroken_one(project, unbroken):
+    arguments = project.run_arguments(*SETTINGS, until="train")
+    attempts = [
+        (during_rollouts(4, signal.SIGKILL), -signal.SIGKILL, None),
+        (DURING_CHECKPOINT_4, -signal.SIGKILL, 2),
+        # Steps 3, 4 and 5 finish; no regular checkpoint falls on the last of them.
+        (during_rollouts(4, signal.SIGTERM), 1, 2),
+    ]
+    for program, code, resumed_from in attempts:
+        process = project.spawn(*arguments, launcher=program)
+        messages = process.communicate()[1]
+        assert process.returncode == code, messages
+        assert (f"Resuming from step {resumed_from}." in messages) == bool(resumed_from)
+    assert "stopped by SIGTERM" in messages
+    assert "Traceback" not in messages
+
+    reply = project.cli(*arguments)
+    assert "Resuming from step 5." in reply.stderr
+    assert results(project, reply.json) == unbroken
+    assert_one_whole_run(project, reply.json, range(1, 7))
+    assert not project.workspace.store.backend.keys("checkpoints")
+
+
+def test_a_retry_with_an_empty_disk_continues_from_the_checkpoint_in_s3(tmp_path, tiny, on_s3, unbroken, monkeypatch):
+    from drillyard.training import grpo
+
+    tracking = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path / 'mlflow.db'}"}
+    first, second = (Project(tmp_path / "project", tiny(), **on_s3, **tracking) for _ in range(2))
+    second.home = tmp_path / "second-home"
+    second.environment["DRILLYARD_HOME"] = str(second.home)
+    accumulate = grpo.TreeGRPOTrainer._backward
+
+    def terminated_in_the_update(trainer, *arguments):
+        sums = accumulate(trainer, *arguments)
+        if trainer.state.global_step == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return sums
+
+    with monkeypatch.context() as patched:
+        patched.setattr(grpo.TreeGRPOTrainer, "_backward", terminated_in_the_update)
+        first.run(*SETTINGS, until="train", expect=1)
+    reply = second.cli(*second.run_arguments(*SETTINGS, until="train"))
+    assert "Resuming from step 3." in reply.stderr
+    assert results(second, reply.json) == unbroken
+    assert_one_whole_run(second, reply.json, range(1, 7))
