@@ -8,9 +8,9 @@ from random import Random
 from typing import Self
 
 from drillyard.envs.actions import InvalidActionError
-from drillyard.envs.protocol import Episode, Message, Scenario, Tool, Turn, Verdict
+from drillyard.envs.protocol import Episode, Message, Scenario, Schema, Tool, Turn, Verdict
 from drillyard.envs.simulator import Game, Simulator, Stretch
-from drillyard.envs.tools import Call, call_messages, parse_calls, refusal_messages
+from drillyard.envs.tools import Call, call_messages, calls_schema, parse_calls, refusal_messages
 
 #: An unreadable answer is quoted back this far, so that it cannot fill the context.
 QUOTED_CHARACTERS = 400
@@ -74,7 +74,10 @@ class ToolGame(Game):
 
 
 class ToolSimulator(Simulator):
-    """Its games are ToolGames whose turns hold the rules and one status message. Its options include `history`."""
+    """Its games are ToolGames whose turns hold the rules and one status message.
+
+    Its options have `history`, `max_calls` and the tools that are `offered()`.
+    """
 
     def prefix(self, game: Game, horizon: int, rng: Random) -> list[str]:
         # A step can take several answers, and a game can end early, so play it out before choosing where to cut.
@@ -89,6 +92,9 @@ class ToolSimulator(Simulator):
 
     def start(self, scenario: Scenario) -> Episode:
         return _Conversation(self, scenario)
+
+    def action_schema(self) -> Schema:
+        return calls_schema(self.options.offered(), self.options.max_calls)
 
 
 class _Conversation(Stretch):

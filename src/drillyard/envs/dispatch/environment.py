@@ -16,7 +16,7 @@ from drillyard.envs.dispatch.rewards import reward_parts, shift_metrics
 from drillyard.envs.dispatch.tools import LOOKS_PER_SHIFT, TOOLS, ToolName, legal_forms
 from drillyard.envs.dispatch.view import observe
 from drillyard.envs.dispatch.world import World
-from drillyard.envs.protocol import Environment, Schema, Scripts, Split, Tool, Turn
+from drillyard.envs.protocol import Environment, Scripts, Split, Tool, Turn
 from drillyard.envs.splits import split_of
 from drillyard.envs.tool_games import ToolGame, ToolSimulator
 from drillyard.envs.tools import Call, calls_schema
@@ -171,9 +171,6 @@ class Dispatch(ToolSimulator):
 
     def scripts(self) -> Scripts:
         return SCRIPTS
-
-    def action_schema(self) -> Schema:
-        return calls_schema(self.options.offered(), self.options.max_calls)
 
 
 ENVIRONMENT = Dispatch

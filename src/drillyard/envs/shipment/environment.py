@@ -6,7 +6,7 @@ from typing import Any, Self, get_args
 from pydantic import Field, field_validator
 
 from drillyard.envs.actions import InvalidActionError, whole_number
-from drillyard.envs.protocol import Environment, Schema, Scripts, Tool, Turn
+from drillyard.envs.protocol import Environment, Scripts, Tool, Turn
 from drillyard.envs.shipment import prompts
 from drillyard.envs.shipment.crisis import draw_crisis
 from drillyard.envs.shipment.network import LEVELS
@@ -150,9 +150,6 @@ class Shipment(ToolSimulator):
 
     def scripts(self) -> Scripts:
         return SCRIPTS
-
-    def action_schema(self) -> Schema:
-        return calls_schema(self.options.offered(), self.options.max_calls)
 
 
 ENVIRONMENT = Shipment
