@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from drillyard import __version__
-from drillyard.cli import auditing, cluster, inspecting, releasing, running
+from drillyard.cli import auditing, cluster, inspecting, releasing, running, tasks
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(running.run)
@@ -13,7 +13,7 @@ app.command()(running.check)
 app.command(context_settings={"allow_extra_args": True})(running.evaluate)
 app.command("list")(inspecting.list_all)
 app.command()(inspecting.play)
-for group in (releasing, auditing, cluster):
+for group in (tasks, releasing, auditing, cluster):
     app.add_typer(group.commands)
 
 

@@ -1,52 +1,55 @@
 """Finding an environment's class."""
 
 import importlib
-import importlib.util
 import inspect
-import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from drillyard.envs.protocol import Environment
+from drillyard.envs.user_code import find_object
 from drillyard.errors import InputError, suggest
-from drillyard.seeds import derive_seed
+
+ENTRY_POINT_GROUP = "drillyard.environments"
+_ADAPTERS = ("dataset", "openenv")
 
 
 def builtin_environments() -> list[str]:
     return sorted(path.parent.name for path in Path(__file__).parent.glob("*/environment.py"))
 
 
+def installed_environments() -> dict[str, str]:
+    """The `module:Class` of each name that another package offers. Drillyard's own names cannot be taken."""
+    taken = {*builtin_environments(), *_ADAPTERS}
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP) if point.name not in taken}
+
+
 def find_environment(env_id: str) -> type[Environment]:
+    if env_id in builtin_environments():
+        return importlib.import_module(f"drillyard.envs.{env_id}.environment").ENVIRONMENT
+    if env_id in _ADAPTERS:
+        return importlib.import_module(f"drillyard.envs.adapters.{env_id}").ENVIRONMENT
     if ".py:" in env_id:
-        file, _, name = env_id.rpartition(":")
-        return _from_file(Path(file), name)
-    if env_id not in builtin_environments():
-        raise InputError(f"env.id is {env_id!r}, which is no environment. {suggest(env_id, builtin_environments())}")
-    return importlib.import_module(f"drillyard.envs.{env_id}.environment").ENVIRONMENT
+        return _from_reference(env_id)
+    if env_id not in (installed := installed_environments()):
+        known = [*builtin_environments(), *_ADAPTERS, *installed]
+        hint = f"Name a class in it: {env_id}:Class." if env_id.endswith(".py") else suggest(env_id, known)
+        raise InputError(f"env.id is {env_id!r}, which is no environment. {hint}")
+    return _from_reference(installed[env_id])
 
 
-def _from_file(path: Path, name: str) -> type[Environment]:
-    spec = importlib.util.spec_from_file_location(f"drillyard_user_{derive_seed(str(path)):x}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"env.id names {path}, which does not exist. Paths are relative to the recipe's file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    try:
-        # Compiled afresh: cached bytecode goes by size and second, and can miss a quick edit.
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    except (ModuleNotFoundError, FileNotFoundError) as error:
-        raise InputError(f"env.id: {path.name}: {error}. Install it, or list it in env.files.") from error
-    except Exception as error:
-        raise InputError(f"env.id: importing {path.name} failed with {type(error).__name__}: {error}") from error
-    classes = {
-        key: value
-        for key, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, Environment) and value is not Environment
-    }
-    if name not in classes:
-        hint = suggest(name, classes) if classes else "Subclass drillyard.envs.Environment."
-        raise InputError(f"env.id: {path.name} has no environment class {name}. {hint}")
-    if inspect.isabstract(classes[name]):
-        missing = ", ".join(sorted(classes[name].__abstractmethods__))
-        raise InputError(f"env.id: {name} in {path.name} is incomplete. Define {missing}.")
-    return classes[name]
+def _from_reference(reference: str) -> type[Environment]:
+    found = find_object(reference, "env.id")
+    source, _, name = reference.rpartition(":")
+    if isinstance(found, type) and issubclass(found, Environment):
+        if inspect.isabstract(found):
+            missing = ", ".join(sorted(found.__abstractmethods__))
+            raise InputError(f"env.id: {name} in {Path(source).name} is incomplete. Define {missing}.")
+        return found
+    if isinstance(found, type) and not hasattr(found, "reset"):
+        raise InputError(
+            f"env.id: {name} in {Path(source).name} is no environment class. Subclass drillyard.envs.Environment, "
+            "or give it a reset method and tool methods, as TRL's environment_factory asks."
+        )
+    from drillyard.envs.adapters.tool_class import ToolClassTask
+
+    return type(name, (ToolClassTask,), {"factory": staticmethod(found), "__doc__": found.__doc__})

@@ -129,6 +129,8 @@ class Environment(ABC):
     seats: ClassVar[Mapping[str, str]] = {AGENT: AGENT}
     #: The same scenario and actions always give the same outcome, so scores may be reused.
     replayable: bool = True
+    #: Changes whenever something outside the task's own files changes results, such as a library or a server.
+    version: str = ""
     #: Episodes wait on the network, so the loop advances them in threads.
     blocking: bool = False
     #: How many episodes may be open at once.

@@ -6,6 +6,7 @@ from typing import Any
 
 from drillyard.errors import InputError, blaming, redact, suggest
 from drillyard.recipe.settings import Recipe
+from drillyard.recipe.task_files import anchored
 from drillyard.recipe.validation import validate
 from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
 
@@ -66,12 +67,8 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         candidate = folder / Path(base).expanduser()
         if candidate.is_dir() or base.startswith((".", "~")):
             model["base"] = str(candidate.resolve())
-    if isinstance(env, dict) and isinstance(env.get("id"), str) and ".py:" in env["id"]:
-        file, _, name = env["id"].rpartition(":")
-        env["id"] = f"{(folder / Path(file).expanduser()).resolve()}:{name}"
-    if isinstance(env, dict) and isinstance(files := env.get("files"), str | list):
-        listed = [files] if isinstance(files, str) else files
-        env["files"] = [str((folder / Path(str(file)).expanduser()).resolve()) for file in listed]
+    if isinstance(env, dict):
+        data["env"] = anchored(env, folder)
 
 
 def _require_consistent(recipe: Recipe) -> None:

@@ -66,14 +66,14 @@ def _play_batch(
                     watch(live, sum(table.turn is None for table in live))
         outcomes = env.score([table.episode for table in tables])
     for table, outcome in zip(tables, outcomes, strict=True):
-        _require_finite(table.scenario, outcome)
+        require_finite(table.scenario, outcome)
     return [
         Trajectory(table.scenario, table.sample, tuple(table.exchanges), outcome, table.ran_out_of)
         for table, outcome in zip(tables, outcomes, strict=True)
     ]
 
 
-def _require_finite(scenario: Scenario, outcome: Outcome) -> None:
+def require_finite(scenario: Scenario, outcome: Outcome) -> None:
     for parts in outcome.rewards.values():
         for name, value in parts.items():
             if value is not None and not math.isfinite(value):

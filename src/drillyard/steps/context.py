@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict
 
 from drillyard.envs import Environment
-from drillyard.envs.catalogue import find_environment
+from drillyard.envs.adapters.row_task import RowTask
+from drillyard.envs.catalogue import find_environment, installed_environments
+from drillyard.envs.user_code import installed_digest, naming_user_code
 from drillyard.errors import InputError, suggest
 from drillyard.models.base import PinnedBase, base_folder, tokenizer_folder
 from drillyard.models.files import folder_entries
 from drillyard.recipe import Recipe
+from drillyard.recipe.task_files import relocated
 from drillyard.recipe.validation import validate
 from drillyard.store import Manifest, Store, open_store
 from drillyard.store.manifest import FileEntry, Record
@@ -92,11 +95,19 @@ class Context:
 
     @cached_property
     def env(self) -> Environment:
-        env_id = self.recipe.env.id
+        settings = self.recipe.env
         if self.plan.user_code:
-            file, _, name = env_id.rpartition(":")
-            env_id = f"{self.store.open(self.plan.user_code) / Path(file).name}:{name}"
-        return build_environment(self.recipe, env_id)
+            settings = relocated(settings, self.store.open(self.plan.user_code))
+        env = build_environment(self.recipe.model_copy(update={"env": settings}))
+        if isinstance(env, RowTask):
+            env.encode = lambda text: self._tokenizer.encode(text, add_special_tokens=False)
+        return env
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.tokenizer_folder)
 
     @cached_property
     def base_folder(self) -> Path:
@@ -120,12 +131,24 @@ class Context:
         assert self.plan.base is not None
         return self.plan.base.revision
 
+    @cached_property
+    def _installed_digest(self) -> str | None:
+        _ = self.env  # Imports the module.
+        reference = installed_environments().get(self.recipe.env.id)
+        return reference and installed_digest(reference.partition(":")[0])
+
     @property
     def env_identity(self) -> dict[str, Any]:
         """What decides how episodes go. The paths of a user's files do not."""
+        env, portable = self.env, relocated(self.recipe.env, Path()).options
+        paths = {key: portable[key] for key in ("path", "reward") if key in portable}
+        counts_tokens = isinstance(env, RowTask) and env.reads_tokens
         return {
             "id": self.recipe.env.id.rpartition(":")[2],
-            "options": self.env.options.model_dump(mode="json"),
+            "options": env.options.model_dump(mode="json") | paths,
+            "version": env.version,
+            "installed": self._installed_digest,
+            "tokenizer": self.recipe.model.model_dump(include={"base", "revision"}) if counts_tokens else None,
             "max_turns": self.env.max_turns,
             "user_code": self.plan.user_code and self.plan.user_code.digest,
             "code": self.code,
@@ -143,6 +166,7 @@ def build_environment(recipe: Recipe, env_id: str | None = None) -> Environment:
         for name in asked or ():
             if name not in offered:
                 raise InputError(f"env.{key} names {name}, which this environment lacks. {suggest(name, offered)}")
-    env = env_class(validate(env_class.Options, recipe.env.options, ("env", "options")))
+    with naming_user_code():
+        env = env_class(validate(env_class.Options, recipe.env.options, ("env", "options")))
     env.max_turns = recipe.env.max_turns
     return env

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from drillyard.envs import Scenario, Span
 from drillyard.envs.protocol import Split
 from drillyard.envs.splits import draw_scenarios
+from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError
 from drillyard.progress import say
 from drillyard.steps.context import Context
@@ -25,14 +26,15 @@ _FORMAT_KEY = b"drillyard.format"
 
 def scenarios(context: Context) -> Manifest:
     recipe, settings = context.recipe, context.recipe.scenarios
-    difficulties = tuple(dict.fromkeys(recipe.env.difficulty or context.env.difficulties))
-    span = Span(settings.start == "middle", settings.horizon)
+    span = recipe_span(context)
     validation = settings.validation if recipe.train.validate_every else 0
 
     def draw(split: Split, count: int, span: Span) -> list[Scenario]:
-        drawn = draw_scenarios(context.env, split, count, difficulties, span, recipe.seed, recipe.env.roles)
+        drawn = draw_for(context, split, count, span, recipe.seed)
         if count and not drawn:
-            raise InputError(f"None of the environment's episodes falls into the {split} split. Offer more episodes.")
+            raise InputError(
+                f"None of the environment's episodes falls into the {split} split. Offer more episodes or rows."
+            )
         if len(drawn) < count:
             say(f"  The environment has {len(drawn)} {split} episodes, fewer than the {count} asked for.")
         return drawn
@@ -48,7 +50,7 @@ def scenarios(context: Context) -> Manifest:
     inputs = {
         "env": context.env_identity,
         "seed": recipe.seed,
-        "difficulties": difficulties,
+        "difficulties": _difficulties(context),
         "roles": recipe.env.roles,
         "check": recipe.check.scenarios,
         "episodes": recipe.evaluate.episodes,
@@ -56,6 +58,27 @@ def scenarios(context: Context) -> Manifest:
         "validation": validation,
     }
     return context.store.produce("scenarios", inputs, build)
+
+
+def recipe_span(context: Context) -> Span:
+    return Span(context.recipe.scenarios.start == "middle", context.recipe.scenarios.horizon)
+
+
+def draw_for(context: Context, split: Split, count: int, span: Span, seed: int) -> list[Scenario]:
+    with naming_user_code():
+        return draw_scenarios(context.env, split, count, _difficulties(context), span, seed, context.recipe.env.roles)
+
+
+def draw_one(context: Context, split: Split, seed: int) -> list[Scenario]:
+    """One scenario or none. Consecutive seeds go through the difficulties and roles, as a larger set does."""
+    env, difficulties = context.env, _difficulties(context)
+    roles = context.recipe.env.roles or tuple(dict.fromkeys(env.seats.values()))
+    difficulty, role = difficulties[seed % len(difficulties)], roles[seed // len(difficulties) % len(roles)]
+    return draw_scenarios(env, split, 1, [difficulty], recipe_span(context), seed, [role])
+
+
+def _difficulties(context: Context) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(context.recipe.env.difficulty or context.env.difficulties))
 
 
 def write_scenarios(drawn: Sequence[Scenario], path: Path) -> None:

@@ -1,0 +1,13 @@
+# Route a support ticket to a team. The tickets are synthetic, made from sentence templates.
+name: ticket-router
+env:
+  id: dataset
+  options:
+    path: tickets.csv
+    system_prompt: "Route the ticket. Answer with one word: billing, delivery, returns or account."
+    answer_column: team
+    reward:
+      - rewards.py:right_team
+      - {function: rewards.py:names_a_team, weight: 0.2}
+scenarios: {train: 400, heldout: 120}
+train: {warm_start_steps: 10, warm_start_from: expert, steps: 20, max_new_tokens: 12, learning_rate: 1.0e-4}

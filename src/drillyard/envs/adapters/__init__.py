@@ -1,0 +1,1 @@
+"""Tasks that were written for something else, behind the environment protocol."""

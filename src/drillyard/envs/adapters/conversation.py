@@ -1,0 +1,89 @@
+"""Episodes that are one growing conversation with something that Drillyard cannot look into."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field
+
+from drillyard.dialect.messages import read_calls
+from drillyard.envs.actions import InvalidActionError
+from drillyard.envs.protocol import Environment, Episode, Message, Schema, Tool, Turn, Verdict
+from drillyard.envs.tool_games import QUOTED_CHARACTERS
+from drillyard.envs.tools import Call, call_messages, calls_schema, parse_calls, refusal_messages
+
+#: An unreadable answer cannot move such a world on, so this many in a row end the episode.
+MAX_UNREADABLE = 3
+
+
+class CallOptions(Environment.Options):
+    max_calls: int = Field(8, ge=1, le=256)
+    #: Every answer must call a tool, and is sampled under their grammar.
+    require_calls: bool = False
+
+    def schema_of(self, tools: Sequence[Tool]) -> Schema | None:
+        return calls_schema(tools, self.max_calls) if tools and self.require_calls else None
+
+
+class Conversation(Episode):
+    def __init__(self, messages: Sequence[Message], schema: Schema | None, tools: Sequence[Tool] = ()) -> None:
+        self.messages = list(messages)
+        self.schema, self.tools = schema, tools
+        self.over = False
+        self.answers: list[str] = []
+        self.invalid_answers = 0
+        self._unreadable = 0
+
+    @abstractmethod
+    def respond(self, text: str) -> Verdict:
+        """Raises InvalidActionError where nothing of the answer reached the world."""
+
+    def turn(self) -> Turn | None:
+        if self.over:
+            return None
+        return Turn(messages=tuple(self.messages), schema=self.schema, tools=self.tools, index=len(self.answers))
+
+    def act(self, text: str) -> Verdict:
+        self.answers.append(text)
+        try:
+            verdict, self._unreadable = self.respond(text), 0
+        except InvalidActionError as error:
+            self.messages += refusal_messages(text[:QUOTED_CHARACTERS].encode(errors="replace").decode(), str(error))
+            self._unreadable += 1
+            self.over |= self._unreadable >= MAX_UNREADABLE
+            verdict = Verdict(False, str(error))
+        self.invalid_answers += not verdict.valid
+        return verdict
+
+    def forfeit(self) -> bool:
+        self.over = True
+        return True
+
+
+class ToolConversation(Conversation):
+    """As in TRL, a failed call is reported to the model, and an answer without a call is the last."""
+
+    def __init__(self, messages: Sequence[Message], tools: Sequence[Tool], options: Any) -> None:
+        super().__init__(messages, options.schema_of(tools), tools)
+        self._max_calls: int = options.max_calls
+
+    @abstractmethod
+    def run(self, call: Call) -> str:
+        """The call's result. Raises InvalidActionError if it failed."""
+
+    def respond(self, text: str) -> Verdict:
+        if not self.tools or (self.schema is None and read_calls(text) is None):
+            self.messages.append({"role": "assistant", "content": text})
+            self.over = True
+            return Verdict(True) if text.strip() else Verdict(False, "the answer is empty")
+        calls, results, notes = parse_calls(text, self.tools, self._max_calls), [], []
+        for call in calls:
+            try:
+                results.append(self.run(call))
+            except InvalidActionError as error:
+                results.append(str({"error": str(error)}))
+                notes.append(f"{call.name}: {error}")
+            if self.over:
+                break
+        self.messages += call_messages(calls[: len(results)], results)
+        return Verdict(not notes, "; ".join(notes))

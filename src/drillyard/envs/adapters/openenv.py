@@ -1,0 +1,104 @@
+"""`env.id: openenv`: episodes on an OpenEnv server, one connection each."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from functools import cached_property
+from random import Random
+from typing import Any, Literal
+
+from pydantic import Field
+
+from drillyard.envs.adapters.conversation import CallOptions
+from drillyard.envs.adapters.openenv_episodes import Link, McpEpisode, ServedEpisode, TypedEpisode
+from drillyard.envs.adapters.openenv_wire import DRILLYARD_ACTION, Server, Session
+from drillyard.envs.adapters.schemas import self_contained
+from drillyard.envs.protocol import Environment, Episode, Scenario, Schema, Span, Tool
+from drillyard.envs.splits import split_of
+from drillyard.errors import InputError
+
+#: What every server reports unless its author says otherwise, so it declares nothing.
+DEFAULT_VERSION = "1.0.0"
+# Servers hand seeds to NumPy, which takes no larger ones.
+SEED_BITS = 31
+
+
+class OpenEnvTask(Environment):
+    """An OpenEnv server, with typed actions or MCP tools."""
+
+    class Options(CallOptions):
+        url: str = Field(pattern=r"^(https?|wss?)://[^\s?#]+$")
+        actions: Literal["auto", "typed", "tools"] = "auto"
+        connections: int = Field(16, ge=1, le=1024)
+        timeout: float = Field(60, gt=0, le=86_400)
+        token_variable: str | None = None
+        version: str | None = Field(None, coerce_numbers_to_str=True)
+        replayable: bool = True
+        system_prompt: str | None = None
+        #: Further arguments of every reset.
+        reset: dict[str, Any] = {}
+        #: The fields of an observation that the model sees; by default, all but `metadata`.
+        show: tuple[str, ...] | None = None
+        history: bool = True
+        rewards: Literal["sum", "last"] = "sum"
+        invalid_penalty: float = Field(1.0, ge=0, allow_inf_nan=False)
+        step_errors: Literal["stop", "invalid"] = "stop"
+
+    blocking = True
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options)
+        if "seed" in options.reset:
+            raise InputError("env.options.reset holds a seed, which would make all episodes alike. Remove it.")
+        scheme, _, address = options.url.rstrip("/").removesuffix("/ws").partition("://")
+        self._server = Server(f"{scheme.replace('ws', 'http')}://{address}", options.timeout, options.token_variable)
+        self.capacity = options.connections
+        declared = self._server.get("metadata").get("version")
+        versions = [options.version, None if declared == DEFAULT_VERSION else declared]
+        self.version = " ".join(str(version) for version in versions if version)
+        self.replayable = options.replayable and bool(self.version)
+        action = self._server.get("schema").get("action") or {}
+        self._served = action.get("title") == DRILLYARD_ACTION
+        self._action = self_contained(action)
+        fields = self._action.setdefault("properties", {})
+        fields.pop("metadata", None)
+        by_tools = not fields or {"tool_name", "arguments"} <= fields.keys()
+        self._by_tools = by_tools if options.actions == "auto" else options.actions == "tools"
+
+    @cached_property
+    def _tools(self) -> list[Tool]:
+        with closing(Session(self._server)) as session:
+            listed = session.ask("step", {"type": "list_tools"})["observation"].get("tools")
+        if not listed:
+            raise InputError(f"The server at {self._server.url} lists no MCP tools. Set env.options.actions: typed.")
+        return [Tool(tool["name"], tool["description"], self_contained(tool["input_schema"])) for tool in listed]
+
+    def episodes(self, difficulty: str, rng: Random) -> Any:
+        while True:
+            yield str(rng.getrandbits(SEED_BITS))
+
+    def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
+        tools = {"tools": [vars(tool) for tool in self._tools]} if self._by_tools else {}
+        return {"seed": int(episode), **tools}
+
+    def start(self, scenario: Scenario) -> Episode:
+        # A served dataset has few rows, so only its own splits keep held-out seeds away from training rows.
+        split = {"split": split_of(scenario.episode)} if self._served else {}
+        session = Session(self._server)
+        try:
+            link = Link(session, self.options, {**self.options.reset, **split, "seed": scenario.payload["seed"]})
+            if self._served:
+                return ServedEpisode(link)
+            if self._by_tools:
+                return McpEpisode(link, [Tool(**tool) for tool in scenario.payload["tools"]])
+            return TypedEpisode(link, self._action)
+        except BaseException:
+            session.close()
+            raise
+
+    def action_schema(self) -> Schema | None:
+        if self._served:
+            return None
+        return self.options.schema_of(self._tools) if self._by_tools else self._action
+
+
+ENVIRONMENT = OpenEnvTask

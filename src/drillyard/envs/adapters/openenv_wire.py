@@ -1,0 +1,113 @@
+"""OpenEnv's HTTP routes and WebSocket sessions. Whatever goes wrong on the way is a ServiceError."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import requests
+from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.sync.client import connect
+
+from drillyard.errors import InputError, ServiceError
+
+MAX_MESSAGE_BYTES = 16 * 1024**2
+CLOSE_SECONDS = 10
+#: The title of the action schema by which `drillyard serve-env` is known.
+DRILLYARD_ACTION = "DrillyardAction"
+
+
+class RejectedError(ServiceError):
+    """The server is well, and would not take a message."""
+
+    def __init__(self, url: str, code: str, reason: str) -> None:
+        super().__init__(f"The OpenEnv server at {url} answered {code}: {reason}")
+        self.code, self.reason = code, reason
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    timeout: float
+    token_variable: str | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.token_variable is None:
+            return {}
+        if not (token := os.environ.get(self.token_variable, "").strip()):
+            raise InputError("The variable that env.options.token_variable names is not set. Set it to the token.")
+        return {"Authorization": f"Bearer {token}"}
+
+    def get(self, route: str) -> dict[str, Any]:
+        try:
+            response = requests.get(f"{self.url}/{route}", headers=self.headers, timeout=self.timeout)
+        except requests.RequestException as error:
+            raise ServiceError(
+                f"The OpenEnv server at {self.url} is out of reach ({type(error).__name__}). "
+                "Start it, or correct env.options.url."
+            ) from error
+        if response.status_code in (401, 403):
+            raise InputError(f"{self.url} refuses access. Name a variable with a token in env.options.token_variable.")
+        if response.status_code >= 500:
+            raise ServiceError(f"The OpenEnv server at {self.url} answered /{route} with {response.status_code}.")
+        with suppress(ValueError):
+            if response.ok and isinstance(document := response.json(), dict):
+                return document
+        raise InputError(f"env.options.url is {self.url}, which has no OpenEnv route /{route}. Give the server's root.")
+
+
+class Session:
+    """One connection, for which the server keeps one environment."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        try:
+            self._socket = connect(
+                f"ws{server.url.removeprefix('http')}/ws",
+                additional_headers=server.headers,
+                open_timeout=server.timeout,
+                close_timeout=1,
+                # A server that is busy with a step cannot answer pings; each reply has its own time-out.
+                ping_interval=None,
+                max_size=MAX_MESSAGE_BYTES,
+            )
+        except (OSError, WebSocketException) as error:
+            raise ServiceError(f"The OpenEnv server at {server.url} takes no connection: {error}") from error
+
+    def ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        """The reply's `observation`, `reward` and `done`."""
+        url, timeout = self._server.url, self._server.timeout
+        try:
+            # A full server says so and hangs up before it is asked anything; its message can still be read.
+            with suppress(ConnectionClosed):
+                self._socket.send(json.dumps({"type": kind, "data": data}))
+            reply = json.loads(self._socket.recv(timeout))
+            answer = dict(reply["data"])
+        except TimeoutError:
+            self._socket.close()
+            raise ServiceError(
+                f"The OpenEnv server at {url} did not answer a {kind} in {timeout:g} s. "
+                "If it is only slow, raise env.options.timeout."
+            ) from None
+        except (OSError, WebSocketException) as error:
+            raise ServiceError(f"The connection to the OpenEnv server at {url} was lost: {error}") from error
+        except (KeyError, TypeError, ValueError):
+            raise ServiceError(f"The server at {url} answered a {kind} with something other than OpenEnv.") from None
+        if answer.get("code") == "CAPACITY_REACHED":
+            raise ServiceError(
+                f"The OpenEnv server at {url} is at capacity, with {answer.get('max_sessions')} sessions. Lower "
+                "env.options.connections, stop its other clients, or raise the server's max_concurrent_envs."
+            )
+        if reply.get("type") != "observation":
+            details = [str(one.get("msg")) for one in answer.get("errors", ())]
+            raise RejectedError(url, str(answer.get("code")), "; ".join(details or [str(answer.get("message"))])[:300])
+        return answer
+
+    def close(self) -> None:
+        # The server frees the session before it hangs up. Without waiting, the next episode could find it full.
+        with suppress(OSError, WebSocketException):
+            self._socket.send('{"type": "close"}')
+            self._socket.recv(CLOSE_SECONDS)
+        self._socket.close()

@@ -1,0 +1,105 @@
+"""The places in a recipe's `env` that name a user's files, and the names under which those travel."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from drillyard.recipe.settings import EnvSettings
+
+DATA_KEY = "env.options.path"
+HUB_PREFIX = "hf://datasets/"
+#: Where the rows of a dataset on the Hub are stored.
+HUB_ROWS = "hub-rows.jsonl"
+
+_DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+
+
+def anchored(env: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """With each path made absolute from this folder."""
+
+    def absolute(key: str, text: str) -> str:
+        path = folder / Path(text).expanduser()
+        if key == DATA_KEY and not (path.suffix.lower() in _DATA_SUFFIXES or os.path.isfile(path)):  # noqa: PTH113
+            # It names something on the Hub, or it is an option of the user's own class.
+            on_hub = text.startswith(HUB_PREFIX) or re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)
+            if on_hub or env.get("id") != "dataset":
+                return text
+        return str(path.resolve())
+
+    return _rewritten(env, absolute)
+
+
+def hub_dataset(env: EnvSettings) -> str | None:
+    path = env.options.get("path")
+    if isinstance(path, str) and (
+        path.startswith(HUB_PREFIX) or (env.id == "dataset" and not Path(path).is_absolute())
+    ):
+        return path.removeprefix(HUB_PREFIX)
+    return None
+
+
+def named_files(env: EnvSettings) -> list[tuple[str, Path]]:
+    """Each key that names a file or folder, with its path. Follows from the recipe alone."""
+    named = []
+
+    def note(key: str, text: str) -> str:
+        path = Path(text)
+        if key != DATA_KEY or (path.is_absolute() and (path.suffix or env.id == "dataset")):
+            named.append((key, path))
+        return text
+
+    _rewritten(env.model_dump(mode="json"), note)
+    return named
+
+
+def task_folder(env: EnvSettings) -> Path | None:
+    """The folder that holds the task's code, or else its data."""
+    named = [(key, path) for key, path in named_files(env) if key != "env.files"]
+    folders = [path.parent for key, path in named if key != DATA_KEY] or [path.parent for _, path in named]
+    return Path(os.path.commonpath(folders)) if folders else None
+
+
+def stored_name(path: Path, folder: Path) -> str:
+    """Never says where the files lay, which would keep a moved project from reusing its results."""
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else f"elsewhere/{path.name}"
+
+
+def relocated(env: EnvSettings, destination: Path) -> EnvSettings:
+    """With each path leading to the stored copy in `destination`."""
+    folder, named = task_folder(env), named_files(env)
+
+    def moved(key: str, text: str) -> str:
+        if key == DATA_KEY and hub_dataset(env):
+            return str(destination / HUB_ROWS)
+        return str(destination / stored_name(Path(text), folder)) if folder and (key, Path(text)) in named else text
+
+    return EnvSettings.model_validate(_rewritten(env.model_dump(mode="json"), moved))
+
+
+def _rewritten(env: Mapping[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """Takes settings that have not been validated, and leaves alone whatever has the wrong shape."""
+
+    def code(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [code(key, item) for item in value]
+        if isinstance(value, dict) and "function" in value:
+            return value | {"function": code(key, value["function"])}
+        if isinstance(value, str) and ".py:" in value:
+            file, _, name = value.rpartition(":")
+            return f"{change(key, file)}:{name}"
+        return value
+
+    result = dict(env)
+    if "id" in env:
+        result["id"] = code("env.id", env["id"])
+    if isinstance(options := env.get("options"), dict):
+        result["options"] = options = dict(options)
+        if "reward" in options:
+            options["reward"] = code("env.options.reward", options["reward"])
+        if isinstance(options.get("path"), str):
+            options["path"] = change(DATA_KEY, options["path"])
+    if isinstance(files := env.get("files"), str | list):
+        result["files"] = [change("env.files", str(file)) for file in ([files] if isinstance(files, str) else files)]
+    return result
