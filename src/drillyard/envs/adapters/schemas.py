@@ -81,10 +81,10 @@ def method_tool(name: str, method: Callable[..., Any]) -> Tool:
                     ... if one.default is one.empty else one.default, alias=one.name, description=notes.get(one.name)
                 )
                 fields[f"field_{index}"] = (hints[one.name], field)
-        described = create_model(name, **fields).model_json_schema()
+        schema: Schema = dict(create_model(name, **fields).model_json_schema())
     except (KeyError, NameError, RuntimeError, TypeError) as error:
         raise InputError(
             f"env.id: the public method {name} is a tool, so each of its arguments needs a type hint that JSON can "
             f"carry ({type(error).__name__}: {str(error)[:80]}). Add one, or rename the method to _{name}."
         ) from error
-    return Tool(name, summary, self_contained(described) | {"additionalProperties": False})
+    return Tool(name, summary, self_contained(schema) | {"additionalProperties": False})

@@ -1,0 +1,155 @@
+import json
+import random
+from typing import Literal
+
+import pytest
+from pydantic import BaseModel
+
+from drillyard.envs.adapters.schemas import method_tool
+from drillyard.envs.user_code import naming_user_code
+from drillyard.errors import InputError, ServiceError
+from drillyard.rollout.loop import play
+from drillyard.rollout.policy import ScriptedPolicy
+from tests.support.tasks import answered, draw, open_task
+
+COUNTER = '''
+    import random
+
+    class Counter:
+        built = 0
+
+        def __init__(self):
+            Counter.built += 1
+
+        def reset(self, target=None, **kwargs):
+            self.count, self.target = 0, target or random.randrange(10**6)
+            return f"Reach {self.target}."
+
+        def add(self, amount: int) -> int:
+            """Add to the count.
+
+            Args:
+                amount: How much.
+            """
+            if amount < 0:
+                raise ValueError("Only upwards.")
+            self.count += amount
+            return self.count
+
+        async def phone(self, number: str):
+            """Call a service."""
+            if number == "down":
+                raise ConnectionResetError("the line is dead")
+            return "Hello."
+
+        def get_reward(self):
+            return float(self.count == self.target)
+
+        def _private(self):
+            pass
+
+    def effort(environments, completions, **kwargs):
+        assert all(isinstance(one, Counter) for one in environments)
+        return [-len(messages) for messages in completions]
+'''
+ROWS = "".join(json.dumps({"prompt": "Count. ", "Target": 3, "id": n}) + "\n" for n in range(20))
+
+
+def counter(folder, source=COUNTER, max_turns=9, **options):
+    env = {"id": "counter.py:Counter", "max_turns": max_turns, "options": options}
+    return open_task(folder, env, {"counter.py": source, "rows.jsonl": ROWS}).env
+
+
+def call(name, **arguments):
+    return json.dumps([{"name": name, "arguments": arguments}])
+
+
+def test_an_episode_runs_as_under_trl_and_ends_with_an_answer_that_calls_nothing(tmp_path):
+    env = counter(tmp_path, path="rows.jsonl", system_prompt="Be quick.", reward="counter.py:effort")
+    answers = call("add", amount=-1), call("add", amount=3), call("phone", number="1"), "Done."
+    played = answered(env, *answers)
+    assert len(played) == 4  # Rows that share a prompt are still different episodes.
+    last = played[0].exchanges[-1].turn
+    assert [tool.name for tool in last.tools] == ["add", "phone"]
+    shown = [message["content"] for message in last.messages if message["role"] != "assistant"]
+    assert shown == ["Be quick.", "Count. Reach 3.", "{'error': 'Only upwards.'}", "3", "Hello."]
+    assert (played[0].parts, played[0].invalid_turns) == ({"effort": -7, "Counter": 1}, 1)
+
+
+def test_instances_are_built_once_and_never_shared(tmp_path):
+    env = counter(tmp_path, path="rows.jsonl")
+    for _ in range(3):
+        assert [one.total for one in answered(env, call("add", amount=3), "Done.")] == [1] * 4
+    assert env.factory.built == 4
+
+
+def test_without_rows_each_rollout_of_a_scenario_meets_the_same_world(tmp_path):
+    env, state = counter(tmp_path), random.getstate()
+    played = play(env, ScriptedPolicy(lambda *_: "No."), draw(env, 5), seed=0, samples=2)
+    prompts = [one.exchanges[0].turn.messages[0]["content"] for one in played]
+    assert prompts[::2] == prompts[1::2] and len(set(prompts)) == 5
+    assert random.getstate() == state
+
+
+def test_the_turn_limit_and_unreadable_answers_end_an_episode(tmp_path):
+    env = counter(tmp_path, path="rows.jsonl", max_turns=3, require_calls=True)
+    limited = answered(env, call("add", amount=1))[0]
+    assert (limited.ran_out_of, limited.total) == ("turns", 1)
+    env.max_turns = 99
+    assert [answered(env, text)[0].invalid_turns for text in ("Done.", call("_private"), call("reset"))] == [3] * 3
+
+
+def test_a_lost_connection_in_a_tool_is_an_outage_and_no_reward(tmp_path):
+    with pytest.raises(ServiceError, match=r"the line is dead \(counter.py, line 28\)"), naming_user_code():
+        answered(counter(tmp_path, threads=4), call("phone", number="down"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("amount: int", "amount", "public method add is a tool"),
+        ("get_reward", "_get_reward", "Counter has no reward"),
+        ("def reset", "def begin", "is no environment class"),
+        ("target=None", "target", "needs rows with target"),
+        ("Counter.built += 1", "Counter.made += 1", r"AttributeError.*counter.py, line 8"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        counter(tmp_path, COUNTER.replace(old, new))
+
+
+def test_tools_are_described_as_transformers_describes_them():
+    from transformers.utils import get_json_schema
+
+    def move(schema: str, way: Literal["up", "down"], title: list[int], fast: bool):
+        """Move the piece.
+
+        It may take a while.
+
+        Args:
+            schema: The piece, by
+                its name.
+            way: Where to: up or down.
+            title: The squares.
+            fast: Whether to hurry.
+
+        Returns:
+            Nothing.
+        """
+
+    theirs, tool = get_json_schema(move)["function"], method_tool("move", move)
+    assert tool.description == theirs["description"]
+    assert tool.parameters == theirs["parameters"] | {"additionalProperties": False}
+
+
+def test_a_tools_schema_refers_to_nothing_outside_itself():
+    class Node(BaseModel):
+        name: str
+        children: list["Node"] = []
+
+    def plant(tree: Node, depth: int = 2): ...
+
+    parameters = method_tool("plant", plant).parameters
+    assert "$ref" not in json.dumps(parameters) and parameters["required"] == ["tree"]
+    assert parameters["properties"]["tree"]["properties"]["name"] == {"type": "string"}
