@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from drillyard.engine.base import Engine
 from drillyard.engine.rows import Prompt, Row
 from drillyard.envs import Turn
+from drillyard.envs.tools import calls_schema
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe import Recipe
 from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer
+
+HINTED_CALLS = 8
 
 
 def model_policy(
@@ -57,8 +60,9 @@ class ModelPolicy:
         )
 
     def _hint(self, turn: Turn) -> str | None:
+        schema = turn.schema or (calls_schema(turn.tools, HINTED_CALLS) if turn.tools else None)
         with suppress(InputError):  # Such a schema may be why the grammar is off.
-            return self.chat.grammar(turn, constrained=True)
+            return self.chat.grammar(replace(turn, schema=schema), constrained=True)
         return None
 
 

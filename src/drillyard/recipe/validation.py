@@ -38,6 +38,7 @@ def _describe(model: type[BaseModel], problem: ErrorDetails, prefix: tuple[str, 
 
 def _nearest_key(model: type[BaseModel], path: list[str]) -> str:
     *section, name = path
+    section = [part for part in section if not part.isdigit()]  # A place in a list is no key.
     keys = _keys(model)
     if elsewhere := [".".join(key) for key in keys if key[-1] == name]:
         return f"Did you mean {' or '.join(elsewhere)}?"
