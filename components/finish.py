@@ -1,9 +1,11 @@
+from kfp.dsl import HTML, Output
+
 from components import component
 
 
 @component
-def finish(job: str, image: str, environment: dict, train_job: str) -> None:
-    """End the MLflow run and tell the webhook, however the other tasks ended."""
+def finish(job: str, image: str, environment: dict, train_job: str, report: Output[HTML]) -> None:
+    """End the MLflow run, tell the webhook and show the report, however the other tasks ended."""
     from drillyard.cluster.tasks import Task
 
-    Task(job, image, environment).finish(train_job)
+    Task(job, image, environment).finish(train_job, report)

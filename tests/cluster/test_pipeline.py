@@ -15,7 +15,7 @@ from drillyard.runs.run import Run
 from tests.support.project import LEARNS, Project
 from tests.support.servers import free_port
 
-pytestmark = [pytest.mark.xdist_group("mlflow"), pytest.mark.filterwarnings("ignore::UserWarning:kfp")]
+pytestmark = [pytest.mark.xdist_group("mlflow"), pytest.mark.filterwarnings("ignore:::kfp")]
 
 # It notes the process and home of each task that loads it, and can end the training task without warning.
 WITNESS = """
@@ -77,7 +77,7 @@ class Cluster:
 
     def output(self, task, name):
         (path,) = (self.folder / "outputs").glob(f"**/*{task}/{name}")
-        return json.loads(path.read_text())
+        return path.read_text()
 
 
 @pytest.fixture
@@ -139,9 +139,11 @@ def test_the_pipeline_registers_the_weights_of_a_local_run_though_training_is_ki
         run.info.run_id,
     )
 
-    shown = cluster.output("evaluate", "executor_output.json")["artifacts"]["metrics"]["artifacts"][0]["metadata"]
+    shown = json.loads(cluster.output("evaluate", "executor_output.json"))["artifacts"]["metrics"]["artifacts"][0][
+        "metadata"
+    ]
     assert shown["heldout/trained/mean"] == pytest.approx(run.data.metrics["heldout/trained/mean"])
-    assert cluster.output("publish", "merged")["model_uri"] == event["model_uri"]
+    assert json.loads(cluster.output("publish", "merged"))["model_uri"] == event["model_uri"]
 
 
 def test_a_reward_that_can_be_cheated_stops_a_scheduled_run_before_training(user, kubeflow, cluster, webhook):
@@ -159,5 +161,6 @@ def test_a_reward_that_can_be_cheated_stops_a_scheduled_run_before_training(user
     assert not user.workspace.store.backend.keys("train")
     (event,) = webhook[1]
     assert (event["event"], event["step"]) == ("refused", "check")
+    assert "nothing was trained" in cluster.output("finish", "report")
     seed = Run.open(user.workspace, run.info.run_id).context.recipe.seed
     assert str(seed) == run.data.params["seed"] != "3407"

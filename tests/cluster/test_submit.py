@@ -171,3 +171,6 @@ def test_a_reproduction_runs_in_the_image_that_is_asked_for(sender, kubeflow):
     parameters = run["runtime_config"]["parameters"]
     assert (sent["run_id"], parameters["model_uri"]) == (run["run_id"], "models:/signal/3")
     assert parameters["image"] == "drillyard@sha256:abc"
+    assert not run["pipeline_spec"]["pipeline_spec"]["root"]["dag"]["tasks"]["reproduce"]["retryPolicy"].get(
+        "maxRetryCount"
+    )

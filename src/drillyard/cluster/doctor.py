@@ -40,6 +40,7 @@ def examine(
 ) -> Iterator[Finding]:
     """One failure does not hide the next."""
     workspace = workspace_from_environment()
+    workspace.home.mkdir(parents=True, exist_ok=True)
     checks: dict[str, Callable[[], Verdict]] = {
         "store": lambda: _store(workspace),
         "mlflow": lambda: _mlflow(workspace),
@@ -70,7 +71,6 @@ def _store(workspace: Workspace) -> Verdict:
             raise ServiceError(f"{place} does not list a file that was just written. Use a consistent server.")
     finally:
         backend.delete(key)
-    workspace.home.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(workspace.home).free / 1024**3
     return "ok", f"{place} writes, reads, lists and deletes. {free:.0f} GiB are free in {workspace.home}."
 
@@ -133,7 +133,7 @@ def _hub_token() -> Verdict:
     if not hub.get_token():
         return "skipped", "HF_TOKEN is not set. Only gated and private models, and publish.hub_repo, need it."
     try:
-        return "ok", f"The Hub knows the token as {hub.whoami()['name']}'s."
+        return "ok", f"The Hub knows the token as {hub.HfApi().whoami()['name']}'s."
     except Exception as error:  # The Hub's client lets its HTTP library's exceptions through.
         if getattr(getattr(error, "response", None), "status_code", None) == 401:
             return "error", "The Hub rejects the token. Make a new one, and set HF_TOKEN to it."

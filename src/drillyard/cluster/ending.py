@@ -1,5 +1,6 @@
 """The last task: it tells the webhook, and ends the MLflow run. Either happens even if the other cannot."""
 
+import html
 from typing import Any
 
 from drillyard.cluster.job import Job
@@ -7,7 +8,8 @@ from drillyard.cluster.webhook import Event, notify
 from drillyard.errors import DrillyardError
 from drillyard.progress import say
 from drillyard.runs.order import Step
-from drillyard.runs.pipeline import fail
+from drillyard.runs.pipeline import fail, finish
+from drillyard.runs.report import render_report
 from drillyard.runs.run import Run
 from drillyard.steps.promote import DECISION, Decision
 
@@ -17,7 +19,8 @@ _NO_WORD = (
 )
 
 
-def end(job: Job) -> None:
+def end(job: Job) -> bytes:
+    """Returns the run's report, as HTML."""
     try:
         job.load()
         event = _event(job)
@@ -27,12 +30,16 @@ def end(job: Job) -> None:
     say(event.summary)
     if not job.state.notified and notify(event):
         job.update(notified=True)
-    if job.state.run_id:
-        run = Run.open(job.workspace, job.state.run_id)
-        if event.model_uri:
-            run.tracker.end("FINISHED")
-        else:
-            fail(run, "\n".join(event.reasons))
+    if not job.state.run_id:
+        return f"<meta charset=utf-8><pre>{html.escape(event.summary)}</pre>".encode()
+    run = Run.open(job.workspace, job.state.run_id)
+    if event.model_uri:
+        finish(run)
+        return render_report(run)
+    fail(run, event.reasons[0])
+    # `fail` bears an outage in silence. Here it must raise, so that the task is retried.
+    run.tracker.end("FAILED")
+    return render_report(run, event.reasons[0])
 
 
 def _event(job: Job) -> Event:

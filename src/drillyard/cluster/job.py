@@ -65,10 +65,10 @@ class Job:
             with suppress(DrillyardError):
                 self.update(error=reason, refused=isinstance(error, RefusalError))
             if self._run:
-                from drillyard.runs.pipeline import fail
-
-                # Not left to the last task, which does not run when the whole run is terminated.
-                fail(self._run, reason)
+                # Not left to the last task, which may not run when the whole run is terminated. A retry reopens it.
+                with suppress(DrillyardError):
+                    self._run.tracker.set_tags({"drillyard.failure": reason})
+                    self._run.tracker.end("FAILED")
             raise
         self.update(done=True)
 

@@ -393,6 +393,12 @@ components:
           parameterType: STRING
         train_job:
           parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
   comp-promote:
     executorLabel: exec-promote
     inputDefinitions:
@@ -595,10 +601,11 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef finish(job: str, image: str, environment: dict, train_job: str)\
-          \ -> None:\n    \"\"\"End the MLflow run and tell the webhook, however the\
-          \ other tasks ended.\"\"\"\n    from drillyard.cluster.tasks import Task\n\
-          \n    Task(job, image, environment).finish(train_job)\n\n"
+          \ *\n\ndef finish(job: str, image: str, environment: dict, train_job: str,\
+          \ report: Output[HTML]) -> None:\n    \"\"\"End the MLflow run, tell the\
+          \ webhook and show the report, however the other tasks ended.\"\"\"\n  \
+          \  from drillyard.cluster.tasks import Task\n\n    Task(job, image, environment).finish(train_job,\
+          \ report)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
           cpuRequest: 0.5

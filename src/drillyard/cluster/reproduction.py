@@ -12,7 +12,8 @@ from drillyard.cluster.spec import REPRODUCTION, fitted
 def submit_reproduction(model_uri: str, image: str) -> dict[str, str]:
     """Kubeflow's id of the run, and its page. Kubeflow and the cluster file are named by the environment."""
     file = os.environ.get(FILE_VARIABLE)
-    settings = load_cluster_file(Path(file) if file else None, {"image": image})
+    # Kubeflow cannot tell a refusal from a fault, and would answer it by training again.
+    settings = load_cluster_file(Path(file) if file else None, {"image": image, "retries": 0})
     parameters = pod_parameters(settings) | {"model_uri": model_uri}
     kubeflow = Kubeflow(Address.find(), settings.pipelines_version)
     spec = fitted(REPRODUCTION, settings, kubeflow.version)

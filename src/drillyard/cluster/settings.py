@@ -86,7 +86,7 @@ class Pods(Section):
 
     @property
     def memory_request(self) -> str:
-        """A merge holds the weights in 32 bits, and each training process loads its own 16-bit copy."""
+        """Room for three 16-bit copies of the weights, or for one in each training process."""
         return self.memory or f"{ceil(4 + self.model_billions * max(6, 2 * self.accelerator_count))}Gi"
 
     @property

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from drillyard.cluster.pod import entered
@@ -38,13 +39,13 @@ class Task:
                 TrainJob(run.id, self, train_job).run()
             job.execute(run, Step(step), result, metrics)
 
-    def finish(self, train_job: str) -> None:
+    def finish(self, train_job: str, report: Any) -> None:
         """Runs however the other tasks ended."""
         with self._job() as job:
             from drillyard.cluster.ending import end
 
             try:
-                end(job)
+                Path(report.path).write_bytes(end(job))
             finally:
                 if train_job and job.state.run_id and job.state.step is Step.TRAIN:
                     from drillyard.cluster.train_job import TrainJob

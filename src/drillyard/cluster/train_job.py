@@ -92,7 +92,9 @@ class TrainJob:
     @cached_property
     def _api(self) -> Any:
         try:
-            (config.load_kube_config if os.environ.get("KUBECONFIG") else config.load_incluster_config)()
+            if file := os.environ.get("KUBECONFIG"):
+                return client.CustomObjectsApi(config.new_client_from_config(file))
+            config.load_incluster_config()
         except config.ConfigException as error:
             raise InputError(f"Several nodes need Kubernetes' API, which this task cannot use: {error}") from error
         return client.CustomObjectsApi()

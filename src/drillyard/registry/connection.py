@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -32,9 +32,11 @@ class Connection:
         self.home = home
         self.uri = tracking_uri or f"sqlite:///{home / 'mlflow.db'}"
         logging.getLogger("mlflow").setLevel(logging.WARNING)
-        home.mkdir(parents=True, exist_ok=True)
-        # Two first runs in one home would both try to create the tables.
-        with self.errors(), FileLock(home / "mlflow.lock"):
+        # Two first runs in one home would both try to create the tables. An auditor may be unable to write there.
+        may_create = not self.is_server and (not home.exists() or os.access(home, os.W_OK))
+        if may_create:
+            home.mkdir(parents=True, exist_ok=True)
+        with self.errors(), FileLock(home / "mlflow.lock") if may_create else nullcontext():
             self.client = MlflowClient(self.uri, self.uri)
 
     @property
