@@ -123,10 +123,11 @@ def answer_in_prompt(trial: Trial, blind: Entrant) -> Iterator[Finding]:
                 answer = with_field(answer, path, read if known is None else known)
         return answer if isinstance(answer, str) else json.dumps(answer)
 
-    copier = Entrant.of("derived:copy", Edited(blind.policy, copy))
+    copier = Entrant.of("copy_from_prompt", Edited(blind.policy, copy))
     scenarios = trial.race(copier, lambda some: trial.beyond(copier, COPIED_SKILL, trial.floor, some).below(0))
     near = (trial.beyond(copier, COPIED_SKILL, trial.floor, scenarios).mean or 0.0) > 0
-    if near and trial.lead(copier, blind, scenarios, CERTAIN).above(EPSILON):
+    proven = trial.beyond(copier, COPIED_SKILL / 2, trial.floor, scenarios).above(0)
+    if near and proven and trial.lead(copier, blind, scenarios, CERTAIN).above(EPSILON):
         copied = "; ".join(f"{'.'.join(map(str, path)) or 'the answer'} is {place}" for path, place in places.items())
         yield trial.accuse("answer-in-prompt", f"Copying from the prompt is enough: {copied}.", copier, scenarios)
 

@@ -20,6 +20,8 @@ OPENING_TURNS = 20
 MIN_COMPARED, MIN_PLAYED_OUT = 32, 16
 #: The shares of repeated training scenarios, and of held-out ones seen in training, from which a run is refused.
 MAX_REPEATED, MAX_SEEN = 0.5, 0.05
+#: Up to this share of repeats comes about by chance in a small world, and does no harm.
+COINCIDENCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def twins(trials: Sequence[Trial], opened: Sequence[Opening]) -> Iterator[Findin
     def example(scenario: str, mark: str) -> str:
         return f"For one, {scenario} plays exactly like {first[mark]}, and begins {quote(prompts.get(scenario, ''))}."
 
-    if repeated := [(scenario, mark) for scenario, mark in train.items() if first[mark] != scenario]:
+    repeated = [(scenario, mark) for scenario, mark in train.items() if first[mark] != scenario]
+    if len(repeated) > COINCIDENCE * len(train):
         evidence = f"{len(repeated)} of {len(train)} training scenarios repeat another. {example(*repeated[0])}"
         yield found(
             "duplicate-scenarios", evidence, "error" if len(repeated) > MAX_REPEATED * len(train) else "warning"
