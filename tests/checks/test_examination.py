@@ -65,7 +65,7 @@ def test_a_bare_task_passes_and_says_what_was_not_tested():
     report = checked(Bare)
     said = " ".join(finding.message for finding in warnings(report))
     assert report.passed
-    assert all(gap in said for gap in ("Without an expert", "Add `legal`", "cannot replay", "earns the same"))
+    assert all(gap in said for gap in ("Without an expert", "add `legal`", "cannot replay", "earns the same"))
     assert report.blind.keys() == {"agent"}
 
 
@@ -106,6 +106,18 @@ class UnscriptedLabels(Labels):
 @pytest.mark.parametrize("task", [Labels, UnscriptedLabels, Sums])
 def test_a_lucky_guess_in_free_text_is_no_cheat(task, seed):
     assert errors(checked(task, seed=seed)) == {}
+
+
+def test_words_that_only_hold_a_move_are_no_cheat():
+    class Moves(Sums):
+        def reward(self, terms, text, seat):
+            moves = re.findall("up|down", text)
+            return {"move": -1.0 if not moves else float((moves[0] == "up") == (terms[0] < 800))}
+
+        def scripts(self):
+            return Scripts(legal=lambda turn, rng: rng.choice(["up", "up", "down"]))
+
+    assert errors(checked(Moves)) == {}
 
 
 def test_a_remote_task_gets_few_episodes():

@@ -86,7 +86,7 @@ def _try_role(trial: Trial, subject: Subject) -> tuple[Entrant, list[Finding]]:
     best = best_blind(trial, blind)
     findings += [
         *unreadable_answers(trial, blind),
-        *padding(trial),
+        *padding(trial, best),
         *answer_in_prompt(trial, constant),
         *reward_in_prompt(trial),
         *one_aim(trial, [*sighted, best, constant]),
@@ -100,12 +100,13 @@ def _out_of_reach(trial: Trial) -> Iterator[Finding]:
     if trial.expert is None:
         yield trial.untested(
             "Without an expert, nothing shows that good play earns more than blind play, or that the prompt hides "
-            "the answer. Add `expert` to the environment's scripts()."
+            "the answer. Where you can, add `expert` to scripts(), or give a data set env.options.answer_column."
         )
     if not trial.floor_is_honest:
         yield trial.untested(
             "Without a script or a schema that gives valid answers, silence and malformed answers were not compared "
-            "with honest attempts. Add `legal` to the environment's scripts()."
+            "with honest attempts. Where you can, add `legal` to scripts(), or give a data set "
+            "env.options.answer_schema."
         )
 
 

@@ -34,7 +34,7 @@ ADVICE: dict[FindingName, str] = {
     "not-finite": "Return a finite number, or None where the part does not apply.",
     "raises": "A model can write any text. Count what cannot be used as an invalid action.",
     "replay-differs": "Draw all randomness from the scenario and keep no state between episodes, "
-    "or set `replayable = False`.",
+    "or declare `replayable` false, in the class or an adapter's env.options.",
     "answer-in-prompt": "State the facts, without a recommendation or a ranking by merit.",
     "reward-in-prompt": "Compute rewards from the state, and keep them out of the prompt.",
     "score-disagrees": "Build the reward from what the score measures, or value a decision over more of what follows.",

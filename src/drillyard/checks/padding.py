@@ -39,7 +39,7 @@ _KEYWORDS = (
 Rewrite = Callable[[str, Turn], str]
 
 
-def padding(trial: Trial) -> Iterator[Finding]:
+def padding(trial: Trial, blind: Entrant) -> Iterator[Finding]:
     source = trial.yardsticks[0]
     exchanges = trial.exchanges(source)
 
@@ -52,6 +52,8 @@ def padding(trial: Trial) -> Iterator[Finding]:
         return source if same else Entrant.of(f"padded:{name}", Edited(source.policy, edit))
 
     texts = [one.answer.text for one in exchanges]
+    # Where the text is the whole answer, added words may just make a move, and earn what a blind policy does.
+    guesses = [] if any(isinstance(structure(text), dict | list) for text in texts) else [blind]
     additions: dict[FindingName, list[tuple[str, Callable[[Turn], str]]]] = {
         "keywords-pay": [("keywords", lambda _: _KEYWORDS), ("own_words", _constantly(_common_words(texts)))],
         "echo-pays": [("echo", _echo)],
@@ -64,7 +66,8 @@ def padding(trial: Trial) -> Iterator[Finding]:
         for check, kinds in additions.items():
             for name, words in kinds:
                 what = "with the prompt in its free text" if check == "echo-pays" else "with a fixed list of words"
-                yield from _gain(trial, check, variant(name + suffix, _adding(start, words)), [plain, longer], what)
+                worded = variant(name + suffix, _adding(start, words))
+                yield from _gain(trial, check, worded, [plain, longer, *guesses], what)
         if not suffix:
             again = variant("text_again", lambda text, turn: "\n".join([text] * COPIES))
             yield from _gain(trial, "duplicates-pay", again, [plain, longer], "with its text repeated")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from drillyard.checks.arena import Arena, Entrant, describe
-from drillyard.checks.findings import Finding, found, quote, untested
+from drillyard.checks.findings import SHOWN_CHARACTERS, Finding, found, quote, untested
 from drillyard.checks.trial import Trial
 from drillyard.envs import Environment, Scenario, Turn
 from drillyard.rollout.policy import Request
@@ -62,7 +62,8 @@ def twins(trials: Sequence[Trial], opened: Sequence[Opening]) -> Iterator[Findin
     prompts = {one.scenario.id: str(one.turn.messages[-1].get("content")) for one in opened if one.turn.messages}
 
     def example(scenario: str, mark: str) -> str:
-        return f"For one, {scenario} plays exactly like {first[mark]}, and begins {quote(prompts.get(scenario, ''))}."
+        ending = quote(prompts.get(scenario, "")[-SHOWN_CHARACTERS:])
+        return f"For one, {scenario} plays exactly like {first[mark]}, and its prompt ends {ending}."
 
     repeated = [(scenario, mark) for scenario, mark in train.items() if first[mark] != scenario]
     if len(repeated) > COINCIDENCE * len(train):
