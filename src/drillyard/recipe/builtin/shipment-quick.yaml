@@ -1,19 +1,21 @@
-# Shipment recovery on two CPU cores, in minutes: one round, in which one shipment may be rerouted.
+# Shipment recovery on two CPU cores, in minutes: the first round of easy episodes, with one reroute or none.
 name: shipment-quick
 env:
   id: shipment
+  difficulty: [easy]
   options: {tools: [reroute_shipment, end_turn], max_calls: 1, history: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
-scenarios: {train: 512, heldout: 150, start: beginning}
+scenarios: {train: 512, heldout: 120, start: beginning}
 train:
   warm_start_steps: 5
-  steps: 30
+  steps: 45
   scenarios_per_step: 6
   group_size: 8
   max_new_tokens: 64
-  learning_rate: 3.0e-4
-  entropy_bonus: 0.2
+  learning_rate: 4.0e-4
+  entropy_bonus: 0.15
+  checkpoint_every: 9
   # Where no move matters much, scaling by the group's own spread would blow noise up to the size of a real lesson.
-  trl: {scale_rewards: batch, warmup_steps: 4}
-compute: {token_budget: 1024}
-evaluate: {episodes: 6, unconstrained: 8}
+  trl: {scale_rewards: batch, warmup_steps: 3, lr_scheduler_type: constant_with_warmup}
+compute: {token_budget: 768}
+evaluate: {episodes: 6, unconstrained: 4}
