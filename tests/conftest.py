@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -15,6 +16,8 @@ os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest_plugins = ["tests.support.hub", "tests.support.released", "tests.support.servers"]
+
+gc.set_threshold(100_000)  # As the command line does.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

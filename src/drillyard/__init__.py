@@ -1,6 +1,6 @@
 """Turn a simulator into a trained, evaluated and registered language-model agent.
 
-The public surface is the command line, the recipe and the names that `drillyard.envs` exports. The rest is private.
+Public are the command line, the recipe, `drillyard.testing` and the names that `drillyard.envs` exports.
 """
 
 __version__ = "0.1.0"

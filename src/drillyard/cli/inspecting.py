@@ -16,7 +16,7 @@ def list_all(as_json: AsJson = False) -> None:
     """List the environments, built-in recipes and registered models."""
     with outcome(as_json) as result:
         from drillyard.cli.tables import show_table
-        from drillyard.envs.catalogue import builtin_environments, find_environment
+        from drillyard.envs.catalogue import builtin_environments, find_environment, installed_environments
         from drillyard.recipe import builtin_recipes, load_recipe
         from drillyard.runs.resolve import workspace_from_environment
 
@@ -25,6 +25,7 @@ def list_all(as_json: AsJson = False) -> None:
         result["environments"] = [
             {"name": name, "about": find_environment(name).__doc__} for name in builtin_environments()
         ]
+        result["environments"] += [{"name": name, "about": place} for name, place in installed_environments().items()]
         recipes = [load_recipe(str(path)) for path in builtin_recipes().values()]
         result["recipes"] = [{"name": r.name, "env": r.env.id, "base": r.model.base} for r in recipes]
         names = workspace.registry.names() if has_registry else []

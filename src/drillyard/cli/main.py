@@ -1,5 +1,6 @@
 """The `drillyard` program."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -31,4 +32,6 @@ def _root(
 
 
 def main() -> None:
+    # Collecting garbage at the default rate takes a fifth of the time that importing the libraries does.
+    gc.set_threshold(100_000)
     app(prog_name="drillyard")

@@ -24,11 +24,13 @@ INTERRUPTED = 130
 @contextmanager
 def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
     """Yields the JSON result to fill in. Turns failures into a message and an exit code."""
+    from drillyard.envs.user_code import naming_user_code
+
     result: dict[str, Any] = {}
     failure = None
     try:
         # Libraries and users' code print; under --json that must not reach standard output.
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with redirect_stdout(sys.stderr if as_json else sys.stdout), naming_user_code():
             yield result
     except KeyboardInterrupt:
         failure = DrillyardError("Interrupted. The same command resumes.")

@@ -10,7 +10,6 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from drillyard.runs.pipeline import RunResult
-    from drillyard.steps.check import CheckReport
     from drillyard.steps.promote import Decision
     from drillyard.steps.scoreboard import Scoreboard
 
@@ -68,16 +67,6 @@ def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
 
 
-def show_check(report: "CheckReport") -> None:
-    rows = [[name, str(score)] for name, score in report.scores.items()]
-    show_table("Scripted policies on training scenarios, 95% intervals", ["policy", "return"], rows)
-    for finding in report.findings:
-        if finding.severity == "warning":
-            show_text(f"Warning: {finding.message}")
-    if report.passed:
-        show_text("The reward check passed.")
-
-
 def show_decision(decision: "Decision") -> None:
     if decision.promoted:
         show_text(f"Promoted: {decision.model_uri} is the champion.")
@@ -103,6 +92,8 @@ def show_run(result: "RunResult") -> None:
         lines = {"Model": result.model_uri, "Model folder": store.backend.locate(f"{merge.folder}/{MODEL}")}
     last = [record for step, record in result.steps.items() if step is not Step.PROMOTE][-1]
     lines["Results"] = store.backend.locate(last.manifest.folder)
+    if result.report:
+        lines["Report"] = result.report
     lines["MLflow run"] = result.run.id
     lines["Open MLflow"] = result.run.context.workspace.registry.connection.how_to_open
     show_text("")

@@ -3,6 +3,7 @@
 import gc
 import os
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -40,6 +41,13 @@ def count_processes(compute: ComputeSettings) -> int:
     if (compute.processes or 0) > gpus:
         raise InputError(f"compute.processes is {compute.processes}, but {gpus} GPUs are visible. Lower it.")
     return compute.processes or gpus
+
+
+@cache
+def settle_heap() -> None:
+    """Before the first model loads: the libraries' million objects stay, and each collection would visit them all."""
+    gc.collect()
+    gc.freeze()
 
 
 def release_memory() -> None:

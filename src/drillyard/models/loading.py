@@ -14,7 +14,7 @@ from drillyard.engine.plain import PlainEngine
 from drillyard.engine.selection import select_engine
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
-from drillyard.models.hardware import Hardware
+from drillyard.models.hardware import Hardware, settle_heap
 from drillyard.progress import say
 from drillyard.recipe.training import ComputeSettings
 
@@ -25,6 +25,7 @@ def load_model(
     base: Path, hardware: Hardware, weights: Path | None = None, *, four_bit: bool = False, trainable: bool = False
 ) -> Any:
     """`weights` is an adapter for the base, or a full set of weights that replaces it."""
+    settle_heap()
     transformers.logging.disable_progress_bar()
     is_adapter = weights is not None and (weights / ADAPTER_CONFIG).is_file()
     model = AutoModelForCausalLM.from_pretrained(

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import DrillyardError, redact
 from drillyard.runs.holds import hold_for
 from drillyard.runs.order import Step
@@ -38,7 +39,8 @@ def work(run_id: str, folder: str | None = None) -> None:
 
 if __name__ == "__main__":
     try:
-        work(*sys.argv[1:])
+        with naming_user_code():
+            work(*sys.argv[1:])
     except DrillyardError as error:
         print(redact(str(error)), file=sys.stderr)
         sys.exit(error.exit_code)
