@@ -139,6 +139,9 @@ def test_the_pipeline_registers_the_weights_of_a_local_run_though_training_is_ki
         run.info.run_id,
     )
 
+    audit = user.cli("audit", event["model_uri"])
+    assert audit.code == 0, audit.stdout + audit.stderr
+
     shown = json.loads(cluster.output("evaluate", "executor_output.json"))["artifacts"]["metrics"]["artifacts"][0][
         "metadata"
     ]
