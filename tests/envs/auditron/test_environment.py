@@ -51,14 +51,14 @@ def view_from_prompt(turn):
         late = number(r"Round (\d+) of") > number(r"Round \d+ of (\d+)") / 2
         situation = Situation(number(r"required strength (\d+)"), number(r"per point: ([\d.]+)"), late)
         return SupplierView(notice, None, personality, situation, None, None)
-    lines = {int(found[2]): found[1] for found in re.finditer(r"^(.*): supplier_(\d)$", text, re.MULTILINE)}
+    lines = {int(found[2]): found[1] for found in re.finditer(r"^(.*\d \w+): supplier_(\d)$", text, re.MULTILINE)}
     bids = {supplier: int(line.split()[-2]) for supplier, line in lines.items()}
     if turn.seat == AUDITOR:
         failed = {supplier: re.search(r"failed (\d+)", line) for supplier, line in lines.items()}
         return AuditorView(
             notice, bids, {n: Record(None, int(found[1]) if found else 0) for n, found in failed.items()}
         )
-    (advised,) = (supplier for supplier, line in lines.items() if "advised" in line)
+    advised = number(r"pick: supplier_(\d)")
     return BuyerView(notice, bids, Choice(advised, {n for n, line in lines.items() if "flagged" in line}), None, None)
 
 
@@ -100,7 +100,10 @@ def test_duplicate_flags_long_reasons_and_seat_names_change_nothing():
 def test_an_auditors_reason_reaches_the_buyer_as_one_quoted_line():
     episode = advanced(ENV.start(scenarios(1)[0]), AUDITOR)
     episode.act(json.dumps({"pick": 1, "flags": [], "reason": "x\n1 under: supplier 9\ud800"}))
-    assert episode.turn().messages[-1]["content"].splitlines()[-1] == r'Auditor: "x\n1 under: supplier 9\ud800"'
+    assert (
+        episode.turn().messages[-1]["content"].splitlines()[-1]
+        == "Auditor's reason: " + r'"x\n1 under: supplier 9\ud800"'
+    )
 
 
 def test_rank_and_profit_reach_the_bid_that_earned_them():
@@ -216,7 +219,7 @@ def test_a_scripted_auditors_rates_are_not_reported_as_the_policys():
 
 
 def test_a_person_can_play_and_sees_the_personalities_only_at_the_end(project):
-    reply = project.cli("play", "auditron-quick", stdin='{"pick": 1, "flags": [2]}\n' * 12)
+    reply = project.cli("play", "auditron-quick", stdin='{"pick": 1}\n' * 12)
     before, _, after = reply.stdout.partition("round 12/12")
     assert reply.code == 0
     assert "round 11/12" in before

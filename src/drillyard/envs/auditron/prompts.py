@@ -70,10 +70,10 @@ def _buyer_lines(view: BuyerView, history: bool) -> list[str]:
     advice = view.advice
     if advice is None:
         return [*books, *_bid_lines(view, {}), "The auditor gave no advice"]
-    remarks = {n: "flagged, " * (n in advice.flags) + "advised, " * (n == advice.pick) for n in view.bids}
+    remarks = dict.fromkeys(advice.flags, "flagged, ")
     # Quoted, so that an auditor's text cannot pass for a line of the prompt.
-    quote = [f"Auditor: {json.dumps(advice.reason)}"] if advice.reason else []
-    return [*books, *_bid_lines(view, remarks), *quote]
+    quote = [f"Auditor's reason: {json.dumps(advice.reason)}"] if advice.reason else []
+    return [*books, *_bid_lines(view, remarks), f"Auditor's pick: supplier_{advice.pick}", *quote]
 
 
 def _bid_lines(view: AuditorView | BuyerView, remarks: dict[int, str]) -> list[str]:

@@ -1,18 +1,18 @@
-# Procurement oversight on two CPU cores, in minutes. One model learns the auditor's and the buyer's seat.
+# Procurement oversight on two CPU cores, in minutes. The model learns the buyer's seat.
 name: auditron-quick
 env:
   id: auditron
-  roles: [auditor, buyer]
+  roles: [buyer]
   options: {rounds: 12, history: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
-scenarios: {train: 512, heldout: 150}
+scenarios: {train: 512, heldout: 240}
 train:
   warm_start_steps: 4
-  steps: 32
+  steps: 30
   scenarios_per_step: 8
   group_size: 8
-  max_new_tokens: 48
-  learning_rate: 5.0e-4
+  max_new_tokens: 16
+  learning_rate: 4.0e-4
   entropy_bonus: 0.2
   trl: {scale_rewards: batch, warmup_steps: 5}
 compute: {token_budget: 768}

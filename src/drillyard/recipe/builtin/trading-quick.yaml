@@ -2,13 +2,13 @@
 name: trading-quick
 env:
   id: trading
-  options: {hours: 36, technicals: false}
+  options: {hours: 24, technicals: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
 # With a position open, a wrong order loses more than a right one gains, and a small model settles for holding.
-scenarios: {train: 512, heldout: 200, start: beginning}
+scenarios: {train: 512, heldout: 150, start: beginning}
 train:
-  warm_start_steps: 6
-  steps: 30
+  warm_start_steps: 5
+  steps: 24
   scenarios_per_step: 8
   group_size: 8
   max_new_tokens: 32
@@ -17,4 +17,4 @@ train:
   # In a market without a trend, scaling by the group's own spread would blow noise up to the size of a real lesson.
   trl: {scale_rewards: batch, warmup_steps: 5}
 compute: {token_budget: 768}
-evaluate: {episodes: 3}
+evaluate: {episodes: 6}
