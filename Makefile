@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install servers lint test bench image pipeline
+.PHONY: demo install servers lint test bench image pipeline docs
 
 demo: .venv/.installed
 	$(BIN)/drillyard run logiflow-quick $(ARGS)
@@ -21,13 +21,16 @@ test: lint servers
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: .venv/.installed
-	$(BIN)/python benchmarks/step_speed.py $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 image:
 	docker/build.sh $(ARGS)
 
 pipeline: .venv/.installed
 	$(BIN)/python -m pipelines.compile
+
+docs: .venv/.installed
+	$(BIN)/python docs/update.py
 
 # PyTorch goes first, so that a build chosen for this machine stays.
 .venv/.installed: pyproject.toml constraints.txt

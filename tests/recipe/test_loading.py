@@ -39,8 +39,9 @@ def test_a_builtin_recipe_is_valid_and_carries_its_own_name(name):
         CLEAN.replace("20", "20.0"),
         CLEAN.replace("20", "020"),
         CLEAN.replace("\n  id:", ""),
+        f'version: "1"\n{CLEAN}',
     ],
-    ids=["bom", "utf-16", "crlf", "blank-lines", "exponent", "whole-float", "leading-zero", "bare-env"],
+    ids=["bom", "utf-16", "crlf", "blank-lines", "exponent", "whole-float", "leading-zero", "bare-env", "quoted"],
 )
 def test_a_recipe_as_people_save_it_reads_like_a_clean_one(load, saved):
     assert load(saved) == load(CLEAN)
@@ -75,6 +76,7 @@ def test_a_bad_setting_is_named_with_its_file_and_the_fix(load, override, messag
     [
         (CLEAN + "  steps: 30\n", "line 7: steps is set twice"),
         ("name: a\nenv:\n\tid: logiflow", "line 3.*spaces, not tabs"),
+        ("name: a\nenv:\u00a0logiflow\nseed: 1", "Line 2 has a non-breaking space"),
         ("", "holds no settings"),
         (b"name: caf\xe9", "Save it as UTF-8"),
         ("name: !!python/name:os.getcwd", "line 1"),
@@ -82,7 +84,7 @@ def test_a_bad_setting_is_named_with_its_file_and_the_fix(load, override, messag
         ("a: " + "[" * 5000, "20 levels"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(18)), "20000 values"),
     ],
-    ids=["duplicate", "tab", "empty", "latin-1", "tag", "size", "depth", "aliases"],
+    ids=["duplicate", "tab", "no-break", "empty", "latin-1", "tag", "size", "depth", "aliases"],
 )
 def test_a_file_that_cannot_be_read_says_why(load, content, message):
     with pytest.raises(InputError, match=message):

@@ -36,6 +36,16 @@ def list_all(as_json: AsJson = False) -> None:
                 show_table(title.capitalize(), list(rows[0]) if rows else ["none yet"], cells)
 
 
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    with outcome(as_json=True) as result:
+        from drillyard.envs.catalogue import builtin_environments, find_environment
+        from drillyard.recipe.schema import recipe_schema
+
+        names = [*builtin_environments(), "dataset", "openenv"]
+        result |= recipe_schema({name: find_environment(name).Options for name in names})
+
+
 def _cell(value: object) -> str:
     return ", ".join(f"{key}: {item}" for key, item in value.items()) if isinstance(value, dict) else str(value)
 

@@ -14,6 +14,7 @@ app.command()(running.check)
 app.command(context_settings={"allow_extra_args": True})(running.evaluate)
 app.command("list")(inspecting.list_all)
 app.command()(inspecting.play)
+app.command()(inspecting.schema)
 for group in (tasks, releasing, auditing, cluster):
     app.add_typer(group.commands)
 

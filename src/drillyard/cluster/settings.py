@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, field_validator
 
 from drillyard.cluster.cron import kubeflow_cron
 from drillyard.errors import InputError, blaming, redact
-from drillyard.recipe.section import Real, Section, Texts, Whole
+from drillyard.recipe.section import FirstVersion, Real, Section, Texts, Whole
 from drillyard.recipe.validation import validate
 from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
 
@@ -135,7 +135,7 @@ class Schedule(Pods):
 
 
 class ClusterFile(Pods):
-    version: Literal[1] = 1
+    version: FirstVersion = 1
     #: `schedule --sync` changes and removes only the schedules that carry this name.
     owner: Name | None = None
     #: The release of Kubeflow Pipelines, where its server does not tell.

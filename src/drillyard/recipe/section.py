@@ -1,6 +1,6 @@
 """The base of every section of a recipe, and the kinds of value that sections share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -17,6 +17,8 @@ def _as_list(value: object) -> object:
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Real = Annotated[float, BeforeValidator(_not_boolean)]
+#: A file's format. Some tools quote every value.
+FirstVersion = Annotated[Literal[1], BeforeValidator(lambda value: 1 if value in ("1", "1.0") else value)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Names = Annotated[Texts, Field(min_length=1)]
 

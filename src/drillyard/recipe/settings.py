@@ -8,7 +8,7 @@ from drillyard.recipe.check import CheckSettings
 from drillyard.recipe.decoding import DecodingSettings
 from drillyard.recipe.promote import PromoteSettings
 from drillyard.recipe.publish import PublishSettings
-from drillyard.recipe.section import Names, Section, Texts, Whole
+from drillyard.recipe.section import FirstVersion, Names, Section, Texts, Whole
 from drillyard.recipe.training import ComputeSettings, TrainSettings
 
 # Kubeflow carries numbers as doubles, which hold no larger whole number exactly.
@@ -45,7 +45,7 @@ class EvaluateSettings(Section):
 
 
 class Recipe(Section):
-    version: Literal[1] = 1
+    version: FirstVersion = 1
     name: str
     seed: Whole = Field(3407, ge=0, le=MAX_SEED)
     env: EnvSettings

@@ -59,7 +59,7 @@ class TrainSettings(Section):
     warm_start_learning_rate: Real = Field(1e-3, gt=0, le=1)
     steps: Whole = Field(100, ge=1, le=1_000_000)
     scenarios_per_step: Whole = Field(8, ge=1, le=4096)
-    group_size: Whole = Field(8, le=1024)
+    group_size: Whole = Field(8, le=1024, json_schema_extra={"minimum": 2})
     max_new_tokens: Whole = Field(32, ge=1, le=32_768)
     learning_rate: Real = Field(3e-4, gt=0, le=1)
     entropy_bonus: Real = Field(0.0, ge=0)

@@ -45,12 +45,19 @@ def parse_yaml(data: bytes, source: str) -> Any:
         return yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Use spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise InputError(f"{source}{line}: {error.problem}.{hint}") from error
+        raise InputError(f"{source}{line}: {error.problem}.{_spacing_advice(data, error)}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
     except ValueError as error:
         raise InputError(f"{source}: a value does not fit its YAML tag ({error}). Remove the tag.") from error
+
+
+def _spacing_advice(data: bytes, error: yaml.MarkedYAMLError) -> str:
+    if "'\\t'" in str(error.problem):
+        return " Use spaces, not tabs."
+    before, found, _ = data.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f" Line {line} has a non-breaking space, as pasted text often does. Use a plain one." if found else ""
 
 
 def _require_small(data: bytes, source: str) -> None:
