@@ -94,7 +94,7 @@ class Conformance:
         arguments = [str(self.recipe), str(self.scenarios), *self.overrides]
         # Another hash seed gives sets of text another order.
         other = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
-        printed = subprocess.check_output([sys.executable, "-c", program, *arguments], env=other, text=True)
+        printed = subprocess.check_output([sys.executable, "-P", "-c", program, *arguments], env=other, text=True)
         assert printed.split()[-1] == _fingerprint(*arguments), (
             "Scenarios or episodes differ between processes. Draw only from rng, and sort sets before using them."
         )

@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,13 @@ def test_each_task_gets_its_own_helpers_and_leaves_no_bytecode(tmp_path, monkeyp
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     assert [with_helpers(tmp_path, repr(name)).env.version for name in "aba"] == ["aa", "bb", "aa"]
     assert not list(tmp_path.rglob("__pycache__"))
+
+
+def test_the_stored_copy_goes_before_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    context = with_helpers(tmp_path, "'c'")
+    assert context.env.version == "cc" and context.workspace.home in Path(sys.modules["helper"].__file__).parents
 
 
 @pytest.mark.parametrize(

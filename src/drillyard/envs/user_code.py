@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,8 @@ from typing import Any
 from drillyard.errors import DrillyardError, InputError, ServiceError, suggest
 from drillyard.seeds import derive_seed
 
-#: The folders that a user's files have been imported from.
-_folders: set[Path] = set()
+#: The folders that a user's files have been imported from, and whether imports still look there.
+_folders: dict[Path, bool] = {}
 
 
 def find_object(reference: str, key: str) -> Any:
@@ -111,20 +112,28 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _make_importable(folder: Path) -> None:
-    if str(folder) in sys.path and folder in _folders:
+    if folder in _folders and str(folder) in sys.path:
         return
     if not _folders:
         sys.path_hooks.insert(0, _finder)
     # An earlier task's helper.py must not stand in for this one's.
-    for earlier in _folders:
-        if any((earlier / path.name).exists() for path in folder.glob("*.py")) and str(earlier) in sys.path:
-            sys.path.remove(str(earlier))
-            for name, module in list(sys.modules.items()):
-                file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-                if file.is_relative_to(earlier) and Path(file.relative_to(earlier).parts[0]).stem == name.split(".")[0]:
-                    del sys.modules[name]
-    _folders.add(folder)
-    sys.path.append(str(folder))
+    names = [path.name for path in folder.glob("*.py")]
+    for earlier, live in _folders.items():
+        if (live or str(earlier) in sys.path) and any((earlier / name).exists() for name in names):
+            _forget(earlier)
+    _folders[folder] = True
+    # Last, so that a user's datasets.py hides no library; but the stored copy goes before the working directory's.
+    working = (index for index, entry in enumerate(sys.path) if entry in ("", str(Path.cwd())))
+    sys.path.insert(next(working, len(sys.path)), str(folder))
+
+
+def _forget(folder: Path) -> None:
+    _folders[folder] = False
+    sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
+    for name, module in list(sys.modules.items()):
+        file, top = str(getattr(module, "__dict__", {}).get("__file__")), str(folder / name.partition(".")[0])
+        if file.startswith((f"{top}.", f"{top}{os.sep}")):
+            del sys.modules[name]
 
 
 def _finder(folder: str) -> FileFinder:

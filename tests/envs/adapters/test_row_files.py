@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drillyard.envs.adapters import row_files
-from drillyard.envs.adapters.row_files import read_rows
+from drillyard.envs.adapters.row_files import odd_cells, read_rows
 from drillyard.errors import InputError
 
 ROWS = [{"prompt": 'Café, or "tea"?\nSay.', "code": "007", "n": 2.5}, {"prompt": "b; c", "code": "12", "n": None}]
@@ -36,7 +36,7 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(tmp_path, name, text
         'prompt;code;n\n"Café, or ""tea""?\nSay.";007;2,5\n;;\n"b; c";12;\n',
         'sep=;\nprompt;code;n\n"Café, or ""tea""?\nSay.";007;2.5\n"b; c";12;',
         'prompt\tcode\tn\n"Café, or ""tea""?\nSay."\t007\t2.5\nb; c\t12\t\n',
-        ',,,\n prompt , code, n,,\n"Café, or ""tea""?\nSay.", 007, 2.5,,\nb; c,12,,,\n',
+        ',,,\n prompt , code, n,,\n"Café, or ""tea""?\nSay.", 007, 2.5,,\nb; c,12 , ,,\n',
         ',prompt,code,n\n0,"Café, or ""tea""?\nSay.",007,2.5\n1,b; c,12,\n',
     ],
 )
@@ -45,13 +45,26 @@ def test_csv_as_spreadsheets_and_pandas_save_it(tmp_path, text):
 
 
 @given(
-    st.lists(st.text(st.sampled_from('ab,;"\t\n|é'), min_size=0).map("x{}".format), min_size=1), st.sampled_from(",;\t")
+    st.lists(st.text(st.sampled_from('ab,;"\t\n|é'), min_size=0).map("x{}x".format), min_size=1),
+    st.sampled_from(",;\t"),
 )
 def test_any_text_survives_pythons_csv_writer(tmp_path_factory, texts, delimiter):
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter).writerows([("prompt", "other"), *((text, text) for text in texts)])
     rows = read(tmp_path_factory.getbasetemp(), "any.csv", file.getvalue())
     assert rows == [{"prompt": text, "other": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "note"),
+    [
+        ("a.csv", "n,word\n1,a\n2,3\nn/a,c\n", "line 4 has 'n/a', which makes the whole column text."),
+        ("a.jsonl", '{"n": 1}\n{"n": "2"}\n{"n": 3}', "line 2 has '2', which stays text."),
+    ],
+)
+def test_text_among_numbers_is_pointed_out(tmp_path, name, text, note):
+    (tmp_path / name).write_text(text)
+    assert list(odd_cells(read_rows(tmp_path / name))) == [f"n holds mostly numbers, but {note}"]
 
 
 def test_parquet_keeps_messages_and_dates_and_refuses_bytes(tmp_path):

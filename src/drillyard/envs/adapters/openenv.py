@@ -1,6 +1,6 @@
 """`env.id: openenv`: episodes on an OpenEnv server, one connection each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cached_property
 from random import Random
@@ -72,7 +72,7 @@ class OpenEnvTask(Environment):
             raise InputError(f"The server at {self._server.url} lists no MCP tools. Set env.options.actions: typed.")
         return [Tool(tool["name"], tool["description"], self_contained(tool["input_schema"])) for tool in listed]
 
-    def episodes(self, difficulty: str, rng: Random) -> Any:
+    def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
         while True:
             yield str(rng.getrandbits(SEED_BITS))
 

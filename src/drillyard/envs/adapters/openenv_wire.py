@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,9 +62,9 @@ class Session:
     """One connection, for which the server keeps one environment."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
+        self._server, self._open = server, ExitStack()
         try:
-            self._socket = connect(
+            connecting = connect(
                 f"ws{server.url.removeprefix('http')}/ws",
                 additional_headers=server.headers,
                 open_timeout=server.timeout,
@@ -73,6 +73,7 @@ class Session:
                 ping_interval=None,
                 max_size=MAX_MESSAGE_BYTES,
             )
+            self._socket = self._open.enter_context(connecting)
         except (OSError, WebSocketException) as error:
             raise ServiceError(f"The OpenEnv server at {server.url} takes no connection: {error}") from error
 
@@ -86,7 +87,7 @@ class Session:
             reply = json.loads(self._socket.recv(timeout))
             answer = dict(reply["data"])
         except TimeoutError:
-            self._socket.close()
+            self._open.close()
             raise ServiceError(
                 f"The OpenEnv server at {url} did not answer a {kind} in {timeout:g} s. "
                 "If it is only slow, raise env.options.timeout."
@@ -110,4 +111,4 @@ class Session:
         with suppress(OSError, WebSocketException):
             self._socket.send('{"type": "close"}')
             self._socket.recv(CLOSE_SECONDS)
-        self._socket.close()
+        self._open.close()

@@ -5,7 +5,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date, time
 from decimal import Decimal
 from itertools import chain, islice
@@ -40,6 +40,17 @@ def read_rows(path: Path, limit: int | None = None) -> list[Placed]:
     return rows
 
 
+def odd_cells(rows: Sequence[Placed]) -> Iterator[str]:
+    """One cell such as n/a keeps a column of numbers from being one, and a reward would then fail in silence."""
+    for name in rows[0][1]:
+        texts = [(place, value) for place, row in rows if isinstance(value := row.get(name), str)]
+        numbers = sum(type(row.get(name)) in (int, float) for _, row in rows)
+        odd = texts if numbers else [(place, text) for place, text in texts if not _NUMBER.fullmatch(text)]
+        if odd and 2 * len(odd) < len(texts) + numbers:
+            effect = "stays text" if numbers else "makes the whole column text"
+            yield f"{name} holds mostly numbers, but {odd[0][0]} has {odd[0][1][:40]!r}, which {effect}."
+
+
 def within_limits(rows: Iterator[Placed]) -> Iterator[Placed]:
     total = 0
     for count, (place, row) in enumerate(rows, 1):
@@ -48,6 +59,8 @@ def within_limits(rows: Iterator[Placed]) -> Iterator[Placed]:
             text.encode()
         except TypeError as error:
             raise InputError(f"{place} holds {error}, and only text and numbers can be used. Drop it.") from None
+        except RecursionError:
+            raise _too_deep(place) from None
         except UnicodeError:
             raise InputError(f"{place} holds half of a surrogate pair, which is no text. Repair the row.") from None
         if len(text) > MAX_ROW_CHARACTERS:
@@ -149,10 +162,16 @@ def _csv(path: Path) -> Iterator[Placed]:
                 f"{place} has {len(cells)} cells, and the header names {', '.join(filter(None, names))[:200]}. "
                 f"Put the header first, and quote each cell that holds {delimiter!r} or a line break."
             )
-        rows.append((place, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}))
+        rows.append((place, {name: _trimmed(cell) for name, cell in zip(names, cells, strict=False) if name}))
     for name in filter(None, names):
         _type_column([row for _, row in rows if row[name] is not None], name, decimal_comma=delimiter == ";")
     return iter(rows)
+
+
+def _trimmed(cell: str) -> str | None:
+    """Space around one word is a slip of the keyboard; in longer text it may be meant."""
+    words = cell.split(maxsplit=1)
+    return cell if len(words) > 1 else next(iter(words), None)
 
 
 def _records(path: Path) -> Iterator[tuple[str, list[str], str]]:

@@ -9,11 +9,12 @@ from hashlib import sha256
 from pathlib import Path
 from random import Random
 from typing import Any, cast
+from unicodedata import normalize
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from drillyard.envs.adapters.rewards import SUPPLIED, Reward, TokenIds, parameters, score_batch
-from drillyard.envs.adapters.row_files import Row, read_rows, row_text
+from drillyard.envs.adapters.row_files import Row, odd_cells, read_rows, row_text
 from drillyard.envs.protocol import Environment, Message, Outcome, Span, Split
 from drillyard.errors import InputError, blaming
 from drillyard.progress import say
@@ -86,7 +87,7 @@ class RowTask(Environment):
 
     def identity(self, row: Row) -> Any:
         """What makes two rows the same episode, and so keeps them in one split."""
-        return row["prompt"]
+        return row["prompt"].strip() if isinstance(row["prompt"], str) else row["prompt"]
 
     def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
         # A shuffle that costs only as much as is drawn.
@@ -127,9 +128,15 @@ class RowTask(Environment):
     def _rows(self) -> dict[str, str]:
         """As text, which takes a fraction of the memory."""
         path, rows = Path(self.options.path), cast(dict[str, str], {})
+        if not path.is_file():
+            raise InputError(
+                f"env.options.path is {path}, which is no file. For the Hub, write hf://datasets/OWNER/NAME."
+            )
         with blaming(path.name):
             read = read_rows(path, self.options.limit)
             total, names = len(read), self._names(dict.fromkeys(name for _, row in read for name in row))
+            for note in odd_cells(read):
+                say(f"  {path.name}: {note}")
             empty = dict.fromkeys(names.values())
             read.reverse()
             while read:
@@ -138,7 +145,8 @@ class RowTask(Environment):
                     row = self.checked(empty | {names[name]: value for name, value in given.items()})
                 except ValueError as error:
                     raise InputError(f"{place} {error}") from None
-                rows.setdefault(sha256(row_text(self.identity(row)).encode()).hexdigest()[:20], row_text(row))
+                identity = normalize("NFC", row_text(self.identity(row)))
+                rows.setdefault(sha256(identity.encode()).hexdigest()[:20], row_text(row))
         if len(rows) < total:
             say(f"  {total - len(rows)} of the {total} rows of {path.name} repeat an earlier one, and are left out.")
         return rows

@@ -59,7 +59,8 @@ class ToolClassTask(RowTask):
 
     def identity(self, row: Row) -> Any:
         """Many rows may share a prompt, and leave the task to `reset`."""
-        return sorted((name.casefold(), value) for name, value in row.items() if name != self.options.split_column)
+        own = {name.casefold(): value for name, value in row.items() if name != self.options.split_column}
+        return [(name, own[name]) for name in sorted(own) if own[name] is not None]
 
     def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
         return (RowTask if self.options.path else Environment).episodes(self, difficulty, rng)
