@@ -62,7 +62,7 @@ def serve_env(
 
             from drillyard.rollout.openenv_app import Offer, openenv_app
         except ModuleNotFoundError as error:
-            raise InputError(f"serve-env needs {error.name}. Install it: pip install 'drillyard[openenv]'") from error
+            raise InputError(f"serve-env needs {error.name}. Install OpenEnv: pip install openenv") from error
 
         env, settings = context.env, context.recipe
         draw_one(context, "train", 0)  # A bad row is reported here, and not to the first client.

@@ -46,7 +46,9 @@ class RowTask(Environment):
         reward: tuple[WeightedFunction, ...] = ()
         replayable: bool = True
 
-        @field_validator("reward", mode="before")
+        @field_validator(
+            "reward", mode="before", json_schema_input_type=str | WeightedFunction | list[str | WeightedFunction]
+        )
         @classmethod
         def _listed(cls, reward: Any) -> Any:
             listed = reward if isinstance(reward, list | tuple) else [reward]
