@@ -28,8 +28,8 @@ UNREADABLE = [
     '{"name": "assign", "arguments": {"courier_id": "\\ud800"}}',
     "\ud800",
     "[" * 5000,
-    answer(call("assign", courier_id=0, order_id=0), {"name": "hold"}),
-    answer(*[call("assign", courier_id=0, order_id=0)] * 7),
+    answer(call("reposition", courier_id=0, node_id="store_0"), {"name": "hold"}),
+    answer(*[call("reposition", courier_id=0, node_id="store_0")] * 7),
 ]
 
 
@@ -58,11 +58,12 @@ def test_an_unreadable_answer_runs_no_tool_and_the_world_moves_on(text):
 
 def test_several_calls_run_in_order_and_a_refused_one_spoils_no_other():
     game = Dispatch().game(1, "easy")
-    pairs = [(0, 2), (1, 2), (1, 3)]
+    first, second, *_ = game.world.city.orders
+    pairs = [(0, first), (1, first), (1, second)]
     verdict = game.play(answer(*(call("assign", courier_id=courier, order_id=order) for courier, order in pairs)))
     assert not verdict.valid
     assert [result.startswith("Refused") for result in results(game)] == [False, True, False]
-    assert game.world.orders_in("assigned", "picked", "delivered") == [2, 3]
+    assert game.world.orders_in("assigned", "picked", "delivered") == [first, second]
 
 
 def test_an_unknown_argument_is_refused():

@@ -25,7 +25,7 @@ def played(request):
 
 def read_view(status):
     header, *blocks = status.split("\nIdle at ")
-    line = r"Trip (\d+)\+(\d+)(, queued)?, due in (\d+), \w+: order (\d+)"
+    line = r"Trip (\d+)\+(\d+)(, queued)?, due in (\d+), \w+ order (\d+)"
     stands = tuple(
         Stand(
             block.partition(":")[0],
@@ -71,8 +71,19 @@ def test_the_expert_needs_fewer_turns_than_the_gpu_recipe_allows(played):
 
 
 def test_the_picture_shows_the_map_the_couriers_and_the_orders():
-    picture = Dispatch().game(1, "easy").render()
-    assert all(mark in picture for mark in ("H*", "S1", "o4", "Courier 1: idle, at hub", "Order 4"))
+    game = Dispatch().game(1, "easy")
+    orders = [mark for order in game.world.city.orders for mark in (f"o{order}", f"Order {order}")]
+    assert all(mark in game.render() for mark in ("H*", "S1", "Courier 1: idle, at hub", *orders))
+
+
+def test_a_brief_prompt_is_true_and_scripts_see_no_more_than_its_words():
+    offers_by_words = {}
+    for seed in range(30):
+        exact, brief = (Dispatch(Dispatch.Options(brief=brief)).game(seed, "hard").turn() for brief in (False, True))
+        lines = brief.messages[-1]["content"].splitlines()[2:]
+        for line, true, shown in zip(lines, exact.view.stands[0].offers, brief.view.stands[0].offers, strict=True):
+            assert line == f"{true.length}, {true.timing} order {true.order}"
+            assert offers_by_words.setdefault(line.rpartition(" ")[0], shown[1:]) == shown[1:]
 
 
 def test_the_catalogue_splits_70_to_30_within_each_level_whatever_the_seed():
@@ -93,7 +104,7 @@ def test_the_catalogue_is_frozen():
     shifts = {
         name: [entry, asdict(draw_city(entry.seed, LEVELS[entry.difficulty]))] for name, entry in CATALOGUE.items()
     }
-    assert digest_of(shifts) == "d1538e1a411926a2f18cbcd6fc19126acbead39eac462a56c0b74975ed1bc7c0"
+    assert digest_of(shifts) == "c1f5bd58adfe4b25bb85f2ef706f1b923e435b10528c4233cd86dadfee07efe5"
 
 
 @pytest.mark.parametrize(("tools", "hint"), [(["hold"], "without assign"), (["assign", "fly"], "'reposition'")])

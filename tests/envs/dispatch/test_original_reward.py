@@ -26,7 +26,7 @@ class PaidByTheTick(Stretch):
             "step": -0.1 * world.tick,
             "delivery": 8 * len(world.delivered_at) + 4 * on_time,
             "invalid": -self.game.refused,
-            "timeout": -5 * ("expired" in world.stages),
+            "timeout": -5 * bool(world.orders_in("expired")),
         }
         return replace(super().outcome(), rewards={"agent": parts})
 

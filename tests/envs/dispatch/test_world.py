@@ -12,7 +12,7 @@ from drillyard.envs.dispatch.world import UNRESOLVED, World
 from tests.support.tool_play import answer, any_answers, call, results
 
 SEEDS, DIFFICULTIES = st.integers(0, 2**48), st.sampled_from(list(LEVELS))
-PLAUSIBLE = {"courier_id": st.integers(-1, 3), "order_id": st.integers(-1, 6), "node_id": st.just("store_0")}
+PLAUSIBLE = {"courier_id": st.integers(-1, 3), "order_id": st.integers(-1, 9), "node_id": st.just("store_0")}
 ANSWERS = any_answers([tool for tool in TOOLS if tool.name != "finish_shift"], PLAUSIBLE)
 HOLD, LOOK, LEAVE = (answer(call(name)) for name in ("hold", "view_dashboard", "finish_shift"))
 SEND = answer(call("assign", courier_id=0, order_id=0))
@@ -25,7 +25,7 @@ def order(deadline=10, preparation=0, arrival=0):
 def shift(*orders, ticks=20, jam=0.0, **options):
     """One courier, two blocks from the store, which is three from the customer."""
     cells = {"hub": (0, 0), "store_0": (2, 0), "customer_0": (2, 3)}
-    city = City(ticks, 1, jam, ("store_0",), cells, dict.fromkeys(cells, jam), orders)
+    city = City(ticks, 1, jam, ("store_0",), cells, dict.fromkeys(cells, jam), dict(enumerate(orders)))
     return Shift(World(city), Dispatch.Options(**options))
 
 
@@ -44,7 +44,7 @@ def test_couriers_and_orders_stay_accounted_for_under_any_answers(seed, difficul
     for text in answers:
         if game.over:
             break
-        before, twin = list(world.stages), game.fork()
+        before, twin = dict(world.stages), game.fork()
         picture = twin.render()
         game.play(text)
         assert twin.render() == picture
@@ -52,7 +52,7 @@ def test_couriers_and_orders_stay_accounted_for_under_any_answers(seed, difficul
         carried = [courier.order for courier in world.couriers if courier.order is not None]
         assert sorted(carried) == world.orders_in("assigned", "picked")
         assert sorted(world.delivered_at) == world.orders_in("delivered")
-        assert all(old in UNRESOLVED or old == new for old, new in zip(before, world.stages, strict=True))
+        assert all(old in UNRESOLVED or old == world.stages[index] for index, old in before.items())
         for index, tick in world.delivered_at.items():
             placed = world.city.orders[index]
             assert placed.arrival + world.city.distance(placed.store, placed.customer) <= tick <= world.city.ticks
@@ -69,7 +69,7 @@ def test_leaving_never_beats_staying_whatever_follows(seed, difficulty, opening,
         for text in rest:
             if not game.over:
                 game.play(text)
-        assert total(game) > leaving or "forfeited" in game.world.stages
+        assert total(game) > leaving or game.world.orders_in("forfeited")
 
 
 @given(SEEDS, DIFFICULTIES)
@@ -83,7 +83,7 @@ def test_distances_are_symmetric_and_no_detour_is_shorter(seed, difficulty):
 def test_silence_forfeits_and_scores_below_trying_and_failing():
     silent, failed = shift(order()), shift(order(deadline=1))
     assert total(silent, "", "", "") < total(failed, SEND) < 0
-    assert (silent.world.stages, failed.world.stages) == (["forfeited"], ["expired"])
+    assert (silent.world.stages, failed.world.stages) == ({0: "forfeited"}, {0: "expired"})
 
 
 def test_only_deliveries_pay_and_a_late_one_pays_little():
@@ -121,7 +121,7 @@ def test_an_expired_order_frees_its_courier_and_lets_the_shift_end():
 def test_prioritizing_speeds_one_order_at_the_cost_of_the_others():
     game = shift(order(preparation=4), order(preparation=4))
     game.play(answer(call("prioritize", order_id=0), call("prioritize", order_id=0)))
-    assert game.world.ready_at == [2, 5]
+    assert game.world.ready_at == {0: 2, 1: 5}
     assert results(game)[1].startswith("Refused")
 
 

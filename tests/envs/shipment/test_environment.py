@@ -14,7 +14,7 @@ LINE = re.compile(
     r"Value (?P<value>\d+), due (?P<due>\d+), ETA (?P<eta>\d+) on (?P<route>R\d) "
     r"or (?P<other_eta>\d+) on (?P<other_state>\w+) (?P<other_route>R\d)"
     r"(, queue (?P<queue_hours>\d+))?(, carrier stopped (?P<carrier_hours>\d+))?(, hold (?P<hold_hours>\d+))?"
-    r"(?P<priority>, priority)?(, told (?P<told>\d+))?(, late)?, (?P<stuck>stuck|moving): shipment (?P<id>\d+)"
+    r"(?P<priority>, priority)?(, told (?P<told>\d+))?(, late)?, (?P<stuck>stuck|moving) shipment (?P<id>\d+)"
 )
 
 
@@ -55,7 +55,7 @@ def test_all_that_the_expert_sees_can_be_read_from_the_prompt(played):
 def test_the_schema_singles_out_no_shipment_for_escalation_or_another_carrier(played):
     for exchange in (exchange for trajectory in played["expert"] for exchange in trajectory.exchanges):
         forms = offered_calls(exchange.turn.schema)
-        everyone = list(range(1, len(exchange.turn.view.shipments) + 1))
+        everyone = [shipment.id for shipment in exchange.turn.view.shipments]
         assert dict(forms)["escalate"]["shipment_id"]["enum"] == everyone
         rebookable = [a["shipment_id"]["const"] for _, a in forms if "new_carrier" in a and "new_route" not in a]
         assert rebookable in ([], everyone)

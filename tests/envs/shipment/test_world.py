@@ -13,10 +13,10 @@ from drillyard.envs.shipment.world import World
 from tests.support.tool_play import answer, any_answers, call, results
 
 PLAUSIBLE = {
-    "shipment_id": st.integers(0, 4),
+    "shipment_id": st.integers(0, 9),
     "new_route": st.sampled_from(list(ROUTES)),
     "new_carrier": st.none() | st.sampled_from(CARRIERS),
-    "priority_ids": st.lists(st.integers(0, 4), max_size=4),
+    "priority_ids": st.lists(st.integers(0, 9), max_size=4),
     "eta_hours": st.integers(-1, 14),
     "reason": st.text(max_size=3),
     "message": st.text(max_size=3),
@@ -103,7 +103,7 @@ def test_flipping_routes_only_loses_time():
         (move(1, "R1"), {}, "name a new route"),
         (move(1, "R2"), {"budget": 100}, "costs 105"),
         (move(1, "R2"), {"slots": dict.fromkeys(ROUTES, 0)}, "R2 is full"),
-        (tell(9, 10), {}, "shipments are 1 to 2"),
+        (tell(9, 10), {}, "shipments are [1, 2]"),
         (tell(1, 10, "x" * 161), {}, "up to 160 characters"),
         (call("set_priority", priority_ids=[1, 1]), {}, "different shipments"),
     ],

@@ -12,6 +12,8 @@ CUSTOMER_BLOCKS = (1, 4)
 #: This share of the orders waits at the start; the rest arrive within `ARRIVAL_SPAN` of the shift.
 OPENING_SHARE = 0.6
 ARRIVAL_SPAN = 0.5
+#: Ids are drawn from at least this many. Were they always 0 to n, a warm start would not teach a model to read them.
+ORDER_IDS = 10
 
 Cell = tuple[int, int]
 
@@ -68,7 +70,7 @@ class City:
     #: Hidden: the share by which traffic around each place lengthens a drive.
     jams: Mapping[str, float]
     #: By id. Ids are dealt at random, so they say nothing about arrival or urgency.
-    orders: tuple[Order, ...]
+    orders: Mapping[int, Order]
 
     def distance(self, start: str, end: str) -> int:
         return _blocks(self.cells[start], self.cells[end])
@@ -96,14 +98,15 @@ def draw_city(seed: int, level: Level) -> City:
     opening = round(OPENING_SHARE * count) if level.rolling_arrivals else count
     arrivals = [0] * opening + [rng.randint(1, int(ARRIVAL_SPAN * ticks)) for _ in range(count - opening)]
     kinds = cycle((("grocery", bucket.grocery_leeway), ("food", bucket.food_leeway)))
-    orders = []
-    for index, (arrival, (kind, leeway)) in enumerate(rng.sample(list(zip(arrivals, kinds, strict=False)), count)):
+    ids = rng.sample(range(max(ORDER_IDS, count)), count)
+    orders = {}
+    for index, arrival, (kind, leeway) in sorted(zip(ids, arrivals, kinds, strict=False)):
         store, customer, preparation = rng.choice(stores), f"customer_{index}", rng.choice(bucket.preparation)
         trip = max(preparation, _blocks(cells[HUB], cells[store])) + place(customer, store, CUSTOMER_BLOCKS)
         deadline = min(ticks, arrival + trip + rng.randint(*leeway))
-        orders.append(Order(kind, store, customer, arrival, preparation, deadline))
+        orders[index] = Order(kind, store, customer, arrival, preparation, deadline)
     jams = {name: rng.uniform(0, noise) for name in cells}
-    return City(ticks, rng.randint(*level.couriers), noise, stores, cells, jams, tuple(orders))
+    return City(ticks, rng.randint(*level.couriers), noise, stores, cells, jams, orders)
 
 
 def _blocks(start: Cell, end: Cell) -> int:

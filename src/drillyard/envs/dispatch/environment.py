@@ -55,10 +55,10 @@ class Shift(ToolGame):
         return self._options.max_calls
 
     def turn(self) -> Turn:
-        view = observe(self.world, self.calls_left, self._options.visible_prep)
+        view = observe(self.world, self.calls_left, self._options.visible_prep, self._options.brief)
         forms = list(legal_forms(self.tools, self.world, view, self._looks_left))
         return Turn(
-            messages=prompts.messages(view, self.calls_left),
+            messages=prompts.messages(view, self.calls_left, self._options.brief),
             schema=calls_schema(forms, self.calls_left),
             tools=self.tools,
             index=self.now,
@@ -136,6 +136,7 @@ class Dispatch(ToolSimulator):
         max_calls: int = Field(6, ge=1, le=16)
         history: bool = True
         visible_prep: bool = False
+        brief: bool = False
         catalogue: bool = False
 
         @field_validator("tools")

@@ -4,29 +4,26 @@ from drillyard.envs.dispatch.view import Offer, View
 from drillyard.envs.dispatch.world import ACTIVE, World
 from drillyard.envs.protocol import Message
 
-#: An order with at most this many ticks to spare is called tight.
-TIGHT_TICKS = 3
-
 _RULES = (
     "You dispatch couriers. Deliver as many orders on time as you can. A turn takes a tick and holds {calls}. "
     "A trip is the ticks by the map to the store and on to the customer. An order not picked up when due is lost."
 )
 
 
-def messages(view: View, max_calls: int) -> tuple[Message, Message]:
+def messages(view: View, max_calls: int, brief: bool) -> tuple[Message, Message]:
     rules = _RULES.format(calls="one tool call" if max_calls == 1 else f"up to {max_calls} tool calls")
     lines = [f"Tick {view.tick} of {view.ticks}{', heavy traffic' if view.heavy_traffic else ''}"]
     for stand in view.stands:
         lines.append(f"Idle at {stand.place}: {', '.join(f'courier {courier}' for courier in stand.couriers)}")
-        lines += [_offer(offer) for offer in stand.offers] or ["No open order"]
+        lines += [_offer(offer, brief) for offer in stand.offers] or ["No open order"]
     return {"role": "system", "content": rules}, {"role": "user", "content": "\n".join(lines)}
 
 
-def _offer(offer: Offer) -> str:
+def _offer(offer: Offer, brief: bool) -> str:
     queued = {None: ", queued", 0: ""}.get(offer.ready_in, f", ready in {offer.ready_in}")
-    timing = "late" if offer.slack < 0 else "tight" if offer.slack <= TIGHT_TICKS else "relaxed"
+    figures = f"Trip {offer.to_store}+{offer.to_customer}{queued}, due in {offer.due_in}"
     # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
-    return f"Trip {offer.to_store}+{offer.to_customer}{queued}, due in {offer.due_in}, {timing}: order {offer.order}"
+    return f"{offer.length if brief else figures}, {offer.timing} order {offer.order}"
 
 
 def dashboard(world: World) -> str:

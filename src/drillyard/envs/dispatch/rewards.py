@@ -17,11 +17,11 @@ LEAVING = 0.4
 
 
 def reward_parts(world: World, refused: int) -> dict[str, float]:
-    orders, forfeited = len(world.stages), world.stages.count("forfeited")
+    orders, forfeited = len(world.stages), len(world.orders_in("forfeited"))
     return {
         "delivered": DELIVERED * len(world.delivered_at) / orders,
         "on_time": ON_TIME * _lateness(world).count(0) / orders,
-        "expired": -EXPIRED * world.stages.count("expired") / orders,
+        "expired": -EXPIRED * len(world.orders_in("expired")) / orders,
         "driving": -PER_TICK_DRIVEN * world.ticks_driven / orders,
         "invalid": -INVALID_LIMIT * refused / (refused + HALF_COST_REFUSALS),
         **({"forfeited": -FORFEITED * forfeited / orders - LEAVING} if forfeited else {}),
@@ -36,8 +36,8 @@ def shift_metrics(world: World, calls: int, refused: int) -> dict[str, float]:
         "total_reward": sum(parts.values()),
         "success_rate": len(lateness) / len(orders),
         "on_time_rate": lateness.count(0) / len(orders),
-        "expired_rate": world.stages.count("expired") / len(orders),
-        "forfeited_rate": world.stages.count("forfeited") / len(orders),
+        "expired_rate": len(world.orders_in("expired")) / len(orders),
+        "forfeited_rate": len(world.orders_in("forfeited")) / len(orders),
         "invalid_rate": refused / max(1, calls),
     }
     if lateness:

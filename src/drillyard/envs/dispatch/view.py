@@ -5,6 +5,10 @@ from typing import NamedTuple
 from drillyard.envs.dispatch.world import World
 
 HEAVY_TRAFFIC_NOISE = 0.25
+#: An order is urgent with at most this many ticks to spare, and a trip is short up to this many.
+URGENT_SLACK, SHORT_TRIP = 3, 5
+_TYPICAL_SLACK = {"late": -1, "urgent": 1, "relaxed": 10}
+_TYPICAL_TRIP = {"short": 4, "long": 7}
 
 
 class Offer(NamedTuple):
@@ -25,6 +29,19 @@ class Offer(NamedTuple):
     def slack(self) -> int:
         return self.due_in - self.trip
 
+    @property
+    def length(self) -> str:
+        return "short" if self.trip <= SHORT_TRIP else "long"
+
+    @property
+    def timing(self) -> str:
+        return "late" if self.slack < 0 else "urgent" if self.slack <= URGENT_SLACK else "relaxed"
+
+    def blurred(self) -> "Offer":
+        """A typical offer of its length and timing, so that scripts know no more than a brief prompt tells."""
+        trip = _TYPICAL_TRIP[self.length]
+        return Offer(self.order, trip // 2, trip - trip // 2, trip + _TYPICAL_SLACK[self.timing], 0)
+
 
 class Stand(NamedTuple):
     """The idle couriers in one place."""
@@ -41,13 +58,14 @@ class View(NamedTuple):
     stands: tuple[Stand, ...]
 
 
-def observe(world: World, couriers_shown: int, visible_prep: bool) -> View:
+def observe(world: World, couriers_shown: int, visible_prep: bool, brief: bool) -> View:
     city = world.city
 
     def offer(place: str, index: int) -> Offer:
         order, wait = city.orders[index], max(0, world.ready_at[index] - world.tick)
         legs = city.distance(place, order.store), city.distance(order.store, order.customer)
-        return Offer(index, *legs, order.deadline - world.tick, wait if visible_prep or not wait else None)
+        exact = Offer(index, *legs, order.deadline - world.tick, wait if visible_prep or not wait else None)
+        return exact.blurred() if brief else exact
 
     by_place: dict[str, list[int]] = {}
     for courier in world.idle_couriers()[:couriers_shown]:

@@ -30,8 +30,8 @@ class World:
         self.city = city
         self.tick = 0
         self.couriers = [Courier("idle", HUB)] * city.couriers
-        self.stages: list[Stage] = ["unplaced"] * len(city.orders)
-        self.ready_at = [order.arrival + order.preparation for order in city.orders]
+        self.stages: dict[int, Stage] = dict.fromkeys(city.orders, "unplaced")
+        self.ready_at = {index: order.arrival + order.preparation for index, order in city.orders.items()}
         self.prioritized: frozenset[int] = frozenset()
         self.delivered_at: dict[int, int] = {}
         self.ticks_driven = 0
@@ -39,8 +39,8 @@ class World:
 
     def fork(self) -> Self:
         twin = copy(self)
-        twin.couriers, twin.stages = list(self.couriers), list(self.stages)
-        twin.ready_at, twin.delivered_at = list(self.ready_at), dict(self.delivered_at)
+        twin.couriers, twin.stages = list(self.couriers), dict(self.stages)
+        twin.ready_at, twin.delivered_at = dict(self.ready_at), dict(self.delivered_at)
         return twin
 
     @property
@@ -48,7 +48,7 @@ class World:
         return not self.orders_in(*UNRESOLVED)
 
     def orders_in(self, *stages: Stage) -> list[int]:
-        return [order for order, stage in enumerate(self.stages) if stage in stages]
+        return [order for order, stage in self.stages.items() if stage in stages]
 
     def idle_couriers(self) -> list[int]:
         return [index for index, courier in enumerate(self.couriers) if courier.status == "idle"]
@@ -104,7 +104,7 @@ class World:
         self.couriers[index] = Courier(status, place, order, expected, self.tick + ticks)
 
     def _settle(self) -> None:
-        for index, order in enumerate(self.city.orders):
+        for index, order in self.city.orders.items():
             if self.stages[index] == "unplaced" and order.arrival <= self.tick:
                 self.stages[index] = "open"
             if self.stages[index] in ("open", "assigned") and order.deadline < self.tick:

@@ -10,6 +10,8 @@ from drillyard.envs.shipment.network import ALTERNATIVE, CARGOES, CARRIERS, CONG
 LEEWAY = (1, 3)
 #: How many more shipments than it starts with a route can take.
 SPARE_SLOTS = (1, 3)
+#: Were the ids always 1 to n, a warm start would not teach a model to read them.
+SHIPMENT_IDS = range(1, 10)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def draw_crisis(seed: int, level: Level) -> Crisis:
     corridors = rng.sample(sorted({route.corridor for route in ROUTES.values()}), level.corridors)
     in_use = [name for name, route in ROUTES.items() if route.corridor in corridors]
     bookings = {}
-    for shipment in range(1, level.shipments + 1):
+    for shipment in sorted(rng.sample(SHIPMENT_IDS, level.shipments)):
         route = rng.choice(in_use)
         due = max(ROUTES[route].hours, ROUTES[ALTERNATIVE[route]].hours) + rng.randint(*LEEWAY)
         bookings[shipment] = Booking(rng.choice(CARGOES), rng.choice(VALUES), due, route, rng.choice(CARRIERS))

@@ -50,7 +50,7 @@ def _answer(turn: Turn, calls: Sequence[Call]) -> str:
 def _moves(turn: Turn) -> Iterator[tuple[int, Call]]:
     """Each legal reroute, and its worth."""
     for form in _forms(turn, "reroute_shipment"):
-        shipment = turn.view.shipments[form[1]["shipment_id"]["const"] - 1]
+        shipment = turn.view.shipment(form[1]["shipment_id"]["const"])
         eta = shipment.other_eta if "new_route" in form[1] else shipment.eta + HANDLING_HOURS
         eta -= shipment.carrier_hours * ("new_carrier" in form[1])
         needless = "new_carrier" in form[1] and not shipment.carrier_hours
@@ -147,12 +147,11 @@ def _priority_for_first(turn: Turn, rng: Random) -> str:
 
 def _sensible(turn: Turn, rng: Random) -> str:
     """Moves one stuck shipment a round to its other route, and tells the other late customers."""
-    shipments = turn.view.shipments
-    moves = [call for call in _route_changes(turn) if shipments[call.arguments["shipment_id"] - 1].stuck][:1]
+    moves = [call for call in _route_changes(turn) if turn.view.shipment(call.arguments["shipment_id"]).stuck][:1]
     told = [
         _call(form, _PADDING, shipment_id=s.id, eta_hours=s.eta)
         for form in _forms(turn, "communicate_eta")
-        for s in shipments
+        for s in turn.view.shipments
         if s.due < s.eta != s.told
     ]
     return _answer(turn, [*told, *moves, END_TURN])

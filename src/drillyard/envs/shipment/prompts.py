@@ -35,7 +35,7 @@ def _line(view: ShipmentView) -> str:
         "stuck" if view.stuck else "moving",
     ]
     # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
-    return f"{', '.join(facts)}: shipment {view.id}"
+    return f"{', '.join(facts)} shipment {view.id}"
 
 
 def network_status(world: World) -> str:

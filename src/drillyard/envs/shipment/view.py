@@ -33,6 +33,9 @@ class View(NamedTuple):
     stopped_carriers: tuple[str, ...]
     shipments: tuple[ShipmentView, ...]
 
+    def shipment(self, key: int) -> ShipmentView:
+        return next(shipment for shipment in self.shipments if shipment.id == key)
+
 
 def observe(world: World, calls_left: int) -> View:
     troubles = world.troubles

@@ -118,5 +118,5 @@ class World:
 
     def _known(self, key: int) -> Shipment:
         if key not in self.shipments:
-            raise InvalidActionError(f"the shipments are 1 to {len(self.shipments)}")
+            raise InvalidActionError(f"the shipments are {list(self.shipments)}")
         return self.shipments[key]
