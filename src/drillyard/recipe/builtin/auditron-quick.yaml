@@ -1,19 +1,19 @@
-# Procurement oversight on two CPU cores, in minutes. The model learns the buyer's seat.
+# Procurement oversight on two CPU cores. The model takes the buyer's seat.
 name: auditron-quick
 env:
   id: auditron
   roles: [buyer]
   options: {rounds: 12, history: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
-scenarios: {train: 512, heldout: 240}
+scenarios: {train: 1024, heldout: 360}
 train:
-  warm_start_steps: 4
-  steps: 30
+  # No warm start: random picks would teach the model to stop reading the suppliers' names in the prompt.
+  steps: 110
   scenarios_per_step: 8
   group_size: 8
   max_new_tokens: 16
   learning_rate: 4.0e-4
-  entropy_bonus: 0.2
-  trl: {scale_rewards: batch, warmup_steps: 5}
+  entropy_bonus: 0.15
+  trl: {scale_rewards: batch, warmup_steps: 3}
 compute: {token_budget: 768}
-evaluate: {episodes: 6}
+evaluate: {episodes: 9}

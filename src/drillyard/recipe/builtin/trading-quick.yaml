@@ -1,16 +1,15 @@
-# Governed trading on two CPU cores, in minutes.
+# Governed trading on two CPU cores.
 name: trading-quick
 env:
   id: trading
   options: {hours: 24, technicals: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
 # With a position open, a wrong order loses more than a right one gains, and a small model settles for holding.
-scenarios: {train: 512, heldout: 150, start: beginning}
+scenarios: {train: 1024, heldout: 150, start: beginning}
 train:
-  warm_start_steps: 5
-  steps: 24
-  scenarios_per_step: 8
-  group_size: 8
+  steps: 110
+  scenarios_per_step: 10
+  group_size: 6
   max_new_tokens: 32
   learning_rate: 3.0e-4
   entropy_bonus: 0.2
