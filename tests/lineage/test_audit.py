@@ -19,6 +19,18 @@ atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/st
 from drillyard.cli.main import main
 main()
 """
+READ_ONLY = """
+import os, sys
+def refuse(event, arguments):
+    writes = event in ("os.mkdir", "os.remove") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    if writes and str(arguments[0]).startswith(os.environ["FOLDER"]):
+        raise PermissionError(13, "Permission denied", arguments[0])
+sys.addaudithook(refuse)
+access = os.access
+os.access = lambda path, mode, **options: not mode & os.W_OK and access(path, mode, **options)
+from drillyard.cli.main import main
+main()
+"""
 
 
 def files_of_the_run(project, uri):
@@ -213,7 +225,7 @@ def test_a_bundle_verifies_offline_and_shows_harm(released, tmp_path):
     assert "whole bundle" in released.ok("audit", bundle, expect=2)["error"]
 
 
-def test_a_three_gigabyte_model_is_audited_in_under_500_megabytes(released):
+def test_a_three_gigabyte_model_is_audited_in_under_500_megabytes(released, record_property):
     steps, registered = released.dossier(WEAK).steps, version_folder(released, WEAK)
     publish, merge = steps["publish"].results
 
@@ -230,5 +242,14 @@ def test_a_three_gigabyte_model_is_audited_in_under_500_megabytes(released):
     process = unsigned(released).spawn("audit", WEAK, launcher=(sys.executable, "-c", PEAK_MEMORY))
     _, errors = process.communicate()
     assert process.returncode == 0, errors
-    print(f"peak: {errors.split()[-1]} KiB")
+    record_property("peak_kib", errors.split()[-1])
     assert int(errors.split()[-1]) * 1024 < 500e6
+
+
+def test_audit_works_for_somebody_who_may_write_nothing(released):
+    """Permissions do not bind root, so the process refuses itself every write below the project's folder."""
+    process = released.spawn("audit", STRONG, launcher=(sys.executable, "-c", READ_ONLY), FOLDER=str(released.folder))
+    database = (released.home / "mlflow.db").read_bytes()
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert (released.home / "mlflow.db").read_bytes() == database

@@ -88,13 +88,15 @@ def test_a_recipe_can_leave_the_move_to_a_person(released):
 
 
 def test_the_regression_set_remembers_the_best_champion_and_not_just_the_last(released, tmp_path):
-    drifted = (BRIEF, "train.steps=12", edited(released, tmp_path, SHIFTED, SHIFT=1))
+    drifted = (BRIEF, "train.steps=8", edited(released, tmp_path, SHIFTED, SHIFT=1))
     assert "Regression set, against the champion (version 2): a change of -" in released.run(*drifted)["reasons"][-1]
     assert released.run(*drifted, "promote.regression.max_drop=1")["promoted"]
     edited(released, tmp_path, SHIFTED, SHIFT=2)
     *_, last, best = released.run(*drifted)["reasons"]
     assert "(version 3)" in last and "shows no drop" in last
     assert "best earlier champion (version 2)" in best and "shows a drop" in best
+    edited(released, tmp_path, SHIFTED.replace('.get("shift", 0)', '["shift"]'), SHIFT=2)
+    assert "promote.regression.label" in released.run(*drifted, expect=2)["error"]
     assert released.run(*drifted, "promote.regression.label=second")["promoted"]
 
 

@@ -3,6 +3,7 @@
 Give a module that uses these fixtures `pytestmark = SHARED`.
 """
 
+import gc
 import shutil
 import sqlite3
 from contextlib import closing
@@ -62,6 +63,7 @@ class Released(Project):
 
 def _restore(saved, project):
     """In place, since MLflow records absolute paths and keeps its database open."""
+    gc.freeze()  # A run collects garbage after each model, and would spend half its time on the libraries' objects.
     for folder in ("store", "artifacts"):
         shutil.rmtree(project.home / folder, ignore_errors=True)
         shutil.copytree(saved / folder, project.home / folder)
@@ -91,8 +93,9 @@ def _line(root, base):
     saved = _two_versions(root, base)
     project = _restore(saved, _project(root))
     brief = ("train.continue_from=champion", "train.steps=1", "train.learning_rate=1e-3", "promote.automatic=false")
+    small = ("evaluate={episodes: 0, unconstrained: 0}", "scenarios.heldout=24", "promote.min_scenarios=24")
     for _ in range(GENERATIONS - 1):
-        project.force(project.run(*brief, "evaluate={episodes: 0, unconstrained: 0}", until="publish")["model_uri"])
+        project.force(project.run(*brief, *small, until="publish")["model_uri"])
     return shutil.copytree(project.home, root / "line")
 
 

@@ -9,7 +9,7 @@ from drillyard.lineage.chain import Chain
 from drillyard.lineage.inspector import Finding, Inspector
 from drillyard.lineage.signing import Trust
 from drillyard.lineage.sources import Source
-from drillyard.lineage.statements import PARENT, VERSION, Account
+from drillyard.lineage.statements import PARENT, Account
 from drillyard.registry.promotions import Move
 from drillyard.store.manifest import FileEntry
 
@@ -57,11 +57,7 @@ def audit(source: Source, trust: Trust) -> Audit:
     chain.check_version()
     moves = _check_log(chain)
     ours = [move for move in moves if move.version == entry.number]
-    decisions = [key for key in (entry.decision, *(move.statement for move in ours)) if key]
-    chain.walk(decisions)
-    for key in decisions:
-        if (account := inspector.account(key)) and account.follows.get(VERSION) != entry.statement:
-            inspector.fault("decision", f"{inspector.locate(key)} is about another chain than that of {entry.uri}.")
+    decisions = chain.check_decisions(moves)
     for move in ours:
         if move.kind == "force":
             inspector.warn("forced", f"{move.by} made it champion at {move.at} without the gate: {move.reasons[0]}")

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from drillyard.lineage.inspector import Inspector, UnreadableError
 from drillyard.lineage.rechecks import Rechecks
 from drillyard.lineage.signing import TRUSTED_KEYS
-from drillyard.lineage.statements import PARENT, Account, run_key
+from drillyard.lineage.statements import PARENT, VERSION, Account, run_key
+from drillyard.registry.promotions import Move
 from drillyard.store import Manifest
 from drillyard.store.manifest import digest_files
 
@@ -28,6 +29,7 @@ class Chain:
         self.rechecks = Rechecks(inspector)
         #: For each statement that was reached, whether all about it is in order.
         self.sound: dict[str, bool] = {}
+        self._intact: set[bytes] = set()
 
     def walk(self, heads: Iterable[str]) -> None:
         """A generation at a time, since a nightly line can be longer than Python's stack is deep."""
@@ -69,6 +71,16 @@ class Chain:
                         inspector.verify(f"run/{step}/{name}", result.files[name])
         self.sound[entry.statement] &= inspector.faults_met == faults
 
+    def check_decisions(self, moves: Iterable[Move]) -> list[str]:
+        """The gate's latest decision on the version, and the moves that made it champion. Returns their keys."""
+        inspector, entry = self.inspector, self.inspector.source.entry
+        keys = [key for key in (entry.decision, *(m.statement for m in moves if m.version == entry.number)) if key]
+        self.walk(keys)
+        for key in keys:
+            if (account := inspector.account(key)) and account.follows.get(VERSION) != entry.statement:
+                inspector.fault("decision", f"{inspector.locate(key)} is about another chain than that of {entry.uri}.")
+        return keys
+
     def check_signature(self, key: str, *, strict: bool) -> None:
         inspector, envelope = self.inspector, self.inspector.envelopes[key]
         if not inspector.trust.keys:
@@ -105,18 +117,12 @@ class Chain:
         if account.plan and account.run_id:
             inspector.verify(f"store/{run_key(account.run_id, 'plan')}", account.plan)
         for manifest in (*account.inputs, *account.results):
-            gone = pruned and manifest.kind in WEIGHT_KINDS
-            expected = {f"store/{key}": file for key, file in manifest.stored_files.items()}
-            for place, file in expected.items():
-                if not (gone and holds_weights(place)):
-                    inspector.verify(place, file)
-            for place in inspector.source.places(f"store/{manifest.folder}"):
-                # Importing a user's modules leaves bytecode beside them.
-                if place not in expected and "/__pycache__/" not in place:
-                    inspector.fault("file", f"{inspector.source.locate(place)} was added to a finished result.")
-            stored = None if gone else inspector.unpinned(Manifest, manifest.own_key)
-            if stored and stored.timeless() != manifest.timeless():
-                inspector.fault("file", f"{inspector.locate(manifest.own_key)} has changed.")
+            # Runs share results, and a long line would ask the store about the same ones again and again.
+            if (identity := manifest.timeless().encode()) not in self._intact:
+                faults = inspector.faults_met
+                self._check_result(manifest, gone=pruned and manifest.kind in WEIGHT_KINDS)
+                if inspector.faults_met == faults and not pruned:
+                    self._intact.add(identity)
         if (base := account.base) and not base.archive:
             if inspector.source.reach(base):
                 for name, file in account.base_files.items():
@@ -125,6 +131,20 @@ class Chain:
                 inspector.warn(
                     "unverified", f"The base model {base.source} is out of reach, so it was not hashed again."
                 )
+
+    def _check_result(self, manifest: Manifest, *, gone: bool) -> None:
+        """`gone` means that clean-up has taken its weights, and its manifest with them."""
+        inspector = self.inspector
+        expected = {f"store/{key}": file for key, file in manifest.stored_files.items()}
+        for place, file in expected.items():
+            if not (gone and holds_weights(place)):
+                inspector.verify(place, file)
+        for place in inspector.source.places(f"store/{manifest.folder}"):
+            if place not in expected:
+                inspector.fault("file", f"{inspector.source.locate(place)} was added to a finished result.")
+        stored = None if gone else inspector.unpinned(Manifest, manifest.own_key)
+        if stored and stored.timeless() != manifest.timeless():
+            inspector.fault("file", f"{inspector.locate(manifest.own_key)} has changed.")
 
     def _note_limits(self, account: Account) -> None:
         if account.remote:

@@ -44,6 +44,7 @@ class Inspector:
         #: Counts each time that a fault is met, also one that was reported before.
         self.faults_met = 0
         self._accounts: dict[str, Account | None] = {}
+        self._episodes: dict[tuple[str, str], dict[str, str]] = {}
 
     @property
     def errors(self) -> list[str]:
@@ -91,8 +92,10 @@ class Inspector:
         """The episode of each scenario in a stored set."""
         if name not in manifest.files:
             return {}
-        table = pq.ParquetFile(io.BytesIO(self._content(manifest, name))).read(["id", "episode"], use_threads=False)
-        return dict(zip(table["id"].to_pylist(), table["episode"].to_pylist(), strict=True))
+        if (key := (manifest.folder, name)) not in self._episodes:
+            table = pq.ParquetFile(io.BytesIO(self._content(manifest, name))).read(["id", "episode"], use_threads=False)
+            self._episodes[key] = dict(zip(table["id"].to_pylist(), table["episode"].to_pylist(), strict=True))
+        return self._episodes[key]
 
     def account(self, key: str) -> Account | None:
         if key not in self._accounts:

@@ -44,9 +44,14 @@ class Toolchain(BaseModel):
         )
 
 
-def installed_source(env: Environment) -> dict[str, str]:
-    """Digests of an installed environment's package, or of its one module, which hold its rewards too."""
-    module = Path(inspect.getfile(type(env)))
+def installed_source(env: Environment, store: Path) -> dict[str, str]:
+    """Digests of an installed environment's package, or of its one module, which hold its rewards too.
+
+    A class that was imported from the store has none, since the user's stored code covers it.
+    """
+    module = Path(getattr(inspect.getmodule(type(env)), "__file__", None) or store)
+    if module.is_relative_to(store):
+        return {}
     folder = module.parent
     files = sorted(folder.rglob("*.py")) if (folder / "__init__.py").is_file() else [module]
     return {f"{folder.name}/{path.relative_to(folder).as_posix()}": FileEntry.of(path).sha256 for path in files}

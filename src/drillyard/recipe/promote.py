@@ -12,7 +12,7 @@ Confidence = Annotated[Real, Field(ge=0.5, lt=1)]
 
 
 class Guardrail(Section):
-    #: `return`, `invalid_rate`, `ran_out_rate`, one of the environment's metrics, or a reward part.
+    #: `return`, `invalid_rate`, `ran_out_rate`, `unscored_rate`, one of the environment's metrics, or a reward part.
     metric: str = Field("return", min_length=1)
     set: Literal["heldout", "episodes"] = "heldout"
     each: Literal["difficulty", "role"] | None = None

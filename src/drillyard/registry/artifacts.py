@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,6 +19,7 @@ class Artifacts:
     def __init__(self, connection: Connection, uri: str) -> None:
         self._connection = connection
         self.uri = uri
+        self._listed = cache(self.names)
 
     @cached_property
     def _repository(self) -> Any:
@@ -35,7 +36,7 @@ class Artifacts:
 
     def stream(self, name: str) -> Iterator[bytes]:
         """A remote file passes through the disk, since MLflow offers no other way. Raises FileNotFoundError."""
-        if name not in self.names(name.rpartition("/")[0]):
+        if name not in self._listed(name.rpartition("/")[0]):
             raise FileNotFoundError(name)
         with ExitStack() as cleanup:
             with self._connection.errors():

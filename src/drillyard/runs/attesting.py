@@ -13,7 +13,7 @@ from drillyard.lineage.signing import Trust, configured_trust
 from drillyard.lineage.sources import LiveSource
 from drillyard.lineage.statements import PARENT, VERSION, Account, StepName, run_key, store_statement
 from drillyard.lineage.toolchain import Toolchain, installed_source
-from drillyard.registry.promotions import Move
+from drillyard.registry.promotions import Move, PromotionLog
 from drillyard.runs.order import Step
 from drillyard.steps.context import Context, Workspace
 from drillyard.steps.promote import DECISION, Decision
@@ -35,9 +35,10 @@ class StepRecord(Record):
 
 
 def audit_chain(workspace: Workspace, version: "Version") -> Chain:
-    """The part of an audit that a version must pass to become champion."""
+    """What a version must pass to become champion: its audit, but for the alias and other versions' moves."""
     chain = Chain(Inspector(LiveSource(workspace, version), configured_trust()))
     chain.check_version()
+    chain.check_decisions(PromotionLog(workspace.store, workspace.registry, version.name).moves())
     if version.weights_removed:
         chain.inspector.fault("file", f"Clean-up removed the weights of {version.uri}. Run its recipe again.")
     return chain
@@ -54,7 +55,7 @@ class RunNotary:
         results, links = [manifest], {}
         if step is Step.SCENARIOS:
             facts["inputs"] = [plan.user_code] if plan.user_code else []
-            facts["source"] = {} if plan.user_code else installed_source(context.env)
+            facts["source"] = installed_source(context.env, store.backend.mirror(""))
             facts["remote"] = context.env.blocking or not context.env.replayable
         elif step is Step.TRAIN:
             facts["inputs"] = [plan.base.archive] if plan.base and plan.base.archive else []

@@ -8,6 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from drillyard.checks.findings import CheckReport
+from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError, RefusalError
 from drillyard.lineage.differences import Change, changes, recorded_tools
 from drillyard.lineage.dossier import Dossier
@@ -18,7 +20,8 @@ from drillyard.progress import say
 from drillyard.runs.order import Step
 from drillyard.runs.resolve import code_identity
 from drillyard.runs.run import STEPS, StepRecord
-from drillyard.steps.check import REPORT
+from drillyard.stats.intervals import Interval
+from drillyard.steps.check import REPORT, read_report
 from drillyard.steps.context import Context, Plan, Workspace
 from drillyard.steps.publish import MODEL, merged_model
 from drillyard.steps.scoreboard import SCORES, Scoreboard, read_scoreboard
@@ -90,7 +93,8 @@ def _run_steps(context: Context) -> dict[Step, Manifest]:
     for step in _SUBSTANCE:
         say(f"{step} ...")
         function, needs = STEPS[step]
-        made[step] = function(context, *(made[need] for need in needs))
+        with naming_user_code():
+            made[step] = function(context, *(made[need] for need in needs))
         record = StepRecord(manifest=made[step], seconds=made[step].seconds, reused=False, statement="")
         backend.write(run_key(run_id, step), record.encode())
     return made
@@ -104,13 +108,20 @@ def _compare(step: Step, dossier: Dossier, made: dict[Step, Manifest], store: St
     if not (differing := sorted(name for name in then | now if then.get(name) != now.get(name))):
         return StepOutcome(status="identical", detail=f"the same bytes in {', '.join(then)}")
     detail = f"other bytes in {', '.join(differing)}"
-    if step in (Step.SCENARIOS, Step.CHECK):
-        return StepOutcome(status="different", detail=detail)
-    player = "merged" if step is Step.PUBLISH else "trained"
-    recorded = dossier.load(Scoreboard, Step.PUBLISH, SCORES).heldout[player]
-    again = read_scoreboard(store, made[Step.PUBLISH]).heldout[player]
-    within = None not in (again.mean, recorded.low) and not (
-        recorded.above(again.mean or 0.0) or recorded.below(again.mean or 0.0)
-    )
-    detail += f"; {player} scores {again}, and scored {recorded}"
+    within = False
+    if step is Step.CHECK:
+        old, new = dossier.load(CheckReport, step, REPORT), read_report(store, made[step])
+        within = new.passed and all(_within(new.scores.get(name), score) for name, score in old.scores.items())
+    elif step is not Step.SCENARIOS:
+        player = "merged" if step is Step.PUBLISH else "trained"
+        recorded = dossier.load(Scoreboard, Step.PUBLISH, SCORES).heldout[player]
+        again = read_scoreboard(store, made[Step.PUBLISH]).heldout[player]
+        within = _within(again, recorded)
+        detail += f"; {player} scores {again}, and scored {recorded}"
     return StepOutcome(status="within-interval" if within else "different", detail=detail)
+
+
+def _within(again: Interval | None, recorded: Interval) -> bool:
+    if again is None or again.mean is None or recorded.low is None or recorded.high is None:
+        return again == recorded
+    return recorded.low <= again.mean <= recorded.high

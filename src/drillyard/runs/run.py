@@ -6,6 +6,7 @@ from functools import partial
 from typing import Self
 
 from drillyard import __version__
+from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError
 from drillyard.lineage.signing import configured_trust
 from drillyard.lineage.statements import now, run_key
@@ -103,7 +104,8 @@ class Run:
             store.on_use(earlier.manifest.kind, earlier.manifest.key)
         if step is Step.PROMOTE:
             function = partial(function, notary=notary, asked=asked)
-        manifest = function(context, *map(self.manifest, needs))
+        with naming_user_code():
+            manifest = function(context, *map(self.manifest, needs))
         decision = store.load(Decision, manifest, DECISION) if step is Step.PROMOTE else None
         reused = store.computed == computed and not (decision and decision.promoted)
         log_step(self.tracker, store, step, manifest)

@@ -6,15 +6,15 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drillyard.envs import Scenario, Span
-from drillyard.envs.splits import draw_scenarios
+from drillyard.envs import Scenario
+from drillyard.errors import InputError
 from drillyard.seeds import derive_seed
 from drillyard.steps.check import read_report
 from drillyard.steps.context import Context
 from drillyard.steps.evidence import CANDIDATE, EVIDENCE, Evidence, Played, all_passed, best_of, judge_unconfirmed
 from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, base_player
 from drillyard.steps.publish import MODEL
-from drillyard.steps.scenarios import EPISODES, HELDOUT, read_scenarios, write_scenarios
+from drillyard.steps.scenarios import EPISODES, HELDOUT, draw_for, read_scenarios, recipe_span, write_scenarios
 from drillyard.store import Manifest, digest_of
 
 if TYPE_CHECKING:
@@ -98,7 +98,13 @@ class Contest:
         if best and best.number not in numbers.values():
             name = f"the best earlier champion (version {best.number})"
             players[name], numbers[name] = version_player(self.context, "earlier champion", best), best.number
-        played = self._play(players, frozen)
+        try:
+            played = self._play(players, frozen)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The environment cannot play the regression set that was frozen for {self.candidate.name} "
+                f"({type(error).__name__}: {error}). If the task has changed, set a new promote.regression.label."
+            ) from error
         return played, numbers[best_of(played, list(numbers))]
 
     def _play(self, rivals: Mapping[str, Player], scenarios: Sequence[Scenario]) -> Played:
@@ -144,10 +150,7 @@ class Contest:
         return self._unseen(read_scenarios(context.store, drawn, CONFIRMATION))
 
     def _draw(self, count: int, seed: int) -> list[Scenario]:
-        env, recipe = self.context.env, self.context.recipe
-        difficulties = tuple(dict.fromkeys(recipe.env.difficulty or env.difficulties))
-        span = Span(recipe.scenarios.start == "middle", recipe.scenarios.horizon)
-        return draw_scenarios(env, "heldout", count, difficulties, span, seed, recipe.env.roles)
+        return draw_for(self.context, "heldout", count, recipe_span(self.context), seed)
 
     def _keep(self, evidence: Evidence, sets: Mapping[str, Sequence[Scenario]]) -> Manifest:
         def build(folder: Path) -> None:

@@ -105,4 +105,5 @@ def _figures(episode: EpisodeResult) -> Mapping[str, float | None]:
         "return": episode.total,
         "invalid_rate": episode.invalid_turns / episode.turns if episode.turns else None,
         "ran_out_rate": float(episode.ran_out_of is not None),
+        "unscored_rate": float(episode.total is None),
     }
