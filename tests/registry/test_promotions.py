@@ -8,7 +8,7 @@ import pytest
 from drillyard.registry.promotions import PromotionLog
 from drillyard.runs.order import Step
 from drillyard.runs.run import Run
-from tests.support.released import SHARED, STRONG, WEAK
+from tests.support.released import PRIVATE_KEY, SHARED, STRONG, WEAK
 
 pytestmark = SHARED
 
@@ -21,7 +21,10 @@ def promote_in_processes(project, mode, *uris):
 
 
 @pytest.mark.parametrize("place", ["folder", "s3"])
-def test_eight_processes_promoting_at_once_leave_one_champion_and_a_history_that_agrees(line, place, request):
+def test_eight_processes_promoting_at_once_leave_one_champion_and_a_history_that_agrees(
+    line, place, request, monkeypatch
+):
+    monkeypatch.setenv("DRILLYARD_SIGNING_KEY", PRIVATE_KEY)
     line.force(WEAK)
     uris = [f"models:/signal/{number}" for number in range(3, 11)]
     for uri in uris:  # Their plays are then stored, so that no process needs to load a model.
@@ -114,3 +117,12 @@ def test_history_tells_the_champion_of_a_date(released):
     assert {at: released.ok("history", "signal", "--at", at)["champion_uri"] for at in champions} == champions
     assert "no date" in released.ok("history", "signal", "--at", "yesterday", expect=2)["error"]
     assert str(paths[0]) in released.faults(WEAK)
+
+
+def test_without_the_key_a_signed_version_is_not_promoted_but_can_be_restored(released):
+    released.force(WEAK)
+    del released.environment["DRILLYARD_SIGNING_KEY"]
+    for options in ([], ["--force", "--reason=x"]):
+        assert "DRILLYARD_SIGNING_KEY" in released.ok("promote", STRONG, *options, expect=2)["error"]
+    assert "Warning: models:/signal/2 is signed" in released.cli("rollback", "signal").stderr
+    assert released.aliases["champion"] == 2

@@ -3,13 +3,13 @@ from tests.support.released import SHARED, STRONG, Released
 
 pytestmark = SHARED
 
-# The reward for a wrong answer depends on something that no recipe records.
+# The reward depends on something that no recipe records.
 UNSTEADY = """
 import os
 steady = Round.outcome
 def outcome(self):
     earned = steady(self)
-    if self.text == answer(self.digit) or not self.valid:
+    if self.digit != 1 or not self.valid:
         return earned
     return Outcome({"agent": {**earned.rewards["agent"], "bonus": float(os.environ["BONUS"])}}, earned.metrics)
 Round.outcome = outcome
@@ -36,15 +36,15 @@ def test_the_same_machine_gives_the_same_bits_and_nothing_is_registered(line):
 
 
 def test_other_scores_are_within_the_interval_or_different(tmp_path, tiny):
-    project = Released(tmp_path, tiny(), BONUS="0")
+    project = Released(tmp_path, tiny(), BONUS="0.25")
     with (project.folder / "task.py").open("a") as task:
         task.write(UNSTEADY)
     brief = ("train.steps=1", "train.learning_rate=1e-4", "scenarios.heldout=30", "evaluate.episodes=0")
     uri = project.run(*brief, until="publish")["model_uri"]
-    project.environment["BONUS"] = "0.0078125"
+    project.environment["BONUS"] = "0.2578125"
     near = project.ok("reproduce", uri)
     assert (statuses(near)["scenarios"], statuses(near)["publish"]) == ("identical", "within-interval")
-    project.environment["BONUS"] = "0.75"
+    project.environment["BONUS"] = "4"
     assert statuses(project.ok("reproduce", uri, expect=3))["publish"] == "different"
 
 

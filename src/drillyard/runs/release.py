@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING
 
 from drillyard.errors import InputError, RefusalError
 from drillyard.lineage.dossier import Dossier
+from drillyard.lineage.signing import SIGNING_KEY, configured_signer
 from drillyard.lineage.statements import VERSION, Account, store_statement
 from drillyard.lineage.toolchain import Toolchain
+from drillyard.progress import say
 from drillyard.registry.promotions import Move, PromotionLog, standing
 from drillyard.runs.attesting import audit_chain
 from drillyard.runs.holds import holding
@@ -28,6 +30,7 @@ def promote_version(workspace: Workspace, model_uri: str) -> Decision:
     chain = _require_sound(workspace, version)
     if champion and champion.number == version.number:
         return _unchanged(version)
+    _require_key(chain)
     last = chain.inspector.account(version.decision) if version.decision else None
     run = Run.open(workspace, last.run_id if last and last.run_id else version.run_id)
     with holding(store):
@@ -43,7 +46,7 @@ def force_version(workspace: Workspace, model_uri: str, reason: str) -> Decision
             workspace.store.on_use(merge.kind, merge.key)
         # Read again, since clean-up may have come just before the hold.
         version = workspace.registry.resolve(version.uri)
-        _require_sound(workspace, version)
+        _require_key(_require_sound(workspace, version))
         return _force(workspace, version, reason)
 
 
@@ -75,8 +78,10 @@ def roll_back(workspace: Workspace, name: str, reason: str | None) -> Move:
         )
     moves = log.moves()[: last.number]
     # A champion from before Drillyard has no chain, and is restored as it was.
-    if target.statement or any(move.version == target.number for move in moves):
-        _require_sound(workspace, target)
+    has_chain = target.statement or any(move.version == target.number for move in moves)
+    # A rollback may be urgent, so it goes ahead without the key.
+    if has_chain and (lack := _missing_key(_require_sound(workspace, target))):
+        say(f"Warning: {lack}")
     earlier = [move for move in standing(moves)[-2:-1] if move.version == target.number]
     restored = {"fallback": None} | {key: getattr(move, key) for move in earlier for key in ("fallback", "anchors")}
     reasons = [reason or f"Rolled back from version {last.version}; no reason was given."]
@@ -99,6 +104,18 @@ def _require_sound(workspace: Workspace, version: "Version") -> "Chain":
         opening = f"{version.uri} fails its audit, so it cannot become champion."
         raise RefusalError("\n".join([opening, *(f"- {error}" for error in errors)]))
     return chain
+
+
+def _missing_key(chain: "Chain") -> str | None:
+    entry = chain.inspector.source.entry
+    if configured_signer() or not chain.inspector.envelopes[entry.statement or ""].signed:
+        return None
+    return f"{entry.uri} is signed, and a record made without {SIGNING_KEY} fails every audit that checks signatures."
+
+
+def _require_key(chain: "Chain") -> None:
+    if lack := _missing_key(chain):
+        raise InputError(f"{lack} Set it.")
 
 
 def _attested(workspace: Workspace, move: Move, version: "Version") -> Move:
