@@ -3,7 +3,6 @@
 Give a module that uses these fixtures `pytestmark = SHARED`.
 """
 
-import gc
 import shutil
 import sqlite3
 from contextlib import closing
@@ -63,7 +62,6 @@ class Released(Project):
 
 def _restore(saved, project):
     """In place, since MLflow records absolute paths and keeps its database open."""
-    gc.freeze()  # A run collects garbage after each model, and would spend half its time on the libraries' objects.
     for folder in ("store", "artifacts"):
         shutil.rmtree(project.home / folder, ignore_errors=True)
         shutil.copytree(saved / folder, project.home / folder)

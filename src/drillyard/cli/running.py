@@ -67,10 +67,12 @@ def check(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson =
         context = open_recipe(recipe, overrides, needs_model=False)
 
         from drillyard.cli.checking import show_check
+        from drillyard.runs.holds import holding
         from drillyard.steps.check import check, read_report
         from drillyard.steps.scenarios import scenarios
 
-        report = read_report(context.store, check(context, scenarios(context)))
+        with holding(context.store):
+            report = read_report(context.store, check(context, scenarios(context)))
         result |= {"passed": report.passed, **report.model_dump(mode="json", exclude={"format"})}
         show_check(report)
         report.require_passed()
@@ -92,13 +94,15 @@ def evaluate(
         context = open_recipe(recipe, overrides, needs_model="base" in names)
 
         from drillyard.cli.tables import show_lines, show_scores
+        from drillyard.runs.holds import holding
         from drillyard.runs.policies import find_player
         from drillyard.steps.evaluate import evaluate_players
         from drillyard.steps.scenarios import scenarios
         from drillyard.steps.scoreboard import read_scoreboard
 
-        players = [find_player(context, name) for name in names]
-        manifest = evaluate_players(context, scenarios(context), players)
+        with holding(context.store):
+            players = [find_player(context, name) for name in names]
+            manifest = evaluate_players(context, scenarios(context), players)
         board, files = read_scoreboard(context.store, manifest), context.store.backend.locate(manifest.folder)
         result |= board.as_json() | {"files": files}
         show_scores(board, names)

@@ -1,5 +1,6 @@
 """Base models on the Hugging Face Hub, or on the mirror that HF_ENDPOINT names."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from drillyard.errors import InputError, ServiceError
+from drillyard.errors import InputError, ServiceError, redact
 from drillyard.models.files import require_model_folder, require_plain_weights
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "README.md", "LICEN*", "NOTICE*", "USE_POLICY*"]
@@ -36,8 +37,20 @@ def hub_folder(repo: str, revision: str, *, weights: bool = True) -> Path:
     return folder
 
 
+def redact_hub_warnings() -> None:
+    """The client's warnings quote the URL of a mirror, password and all."""
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_redacted)
+
+
+def _redacted(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    return True
+
+
 @contextmanager
 def _hub_errors(repo: str, revision: str) -> Iterator[None]:
+    redact_hub_warnings()
     try:
         yield
     except hub_errors.RevisionNotFoundError as error:

@@ -29,7 +29,7 @@ def log_step(tracker: "Tracker", store: Store, step: Step, manifest: Manifest) -
     if step is Step.CHECK:
         for finding in read_report(store, manifest).findings:
             if finding.severity == "warning":
-                say(f"  Warning: {finding.message}")
+                say(f"  Warning ({finding.check}): {finding.message}")
     tracker.log_results(step_metrics(store, step, manifest))
     tracker.set_tags({f"drillyard.{step}.digest": manifest.digest})
     for name in copied_to_mlflow(manifest):

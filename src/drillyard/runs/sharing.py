@@ -1,6 +1,5 @@
 """A version's model card, and its push to the Hugging Face Hub."""
 
-import logging
 import os
 from typing import TYPE_CHECKING
 
@@ -8,6 +7,7 @@ from drillyard.errors import InputError, ServiceError, redact
 from drillyard.lineage.card import model_card
 from drillyard.lineage.chain import holds_weights
 from drillyard.lineage.dossier import Dossier
+from drillyard.models.hub import redact_hub_warnings
 from drillyard.progress import say
 from drillyard.registry.promotions import PromotionLog
 from drillyard.steps.context import Workspace
@@ -41,8 +41,7 @@ def push_version(workspace: Workspace, version: "Version", repo: str, *, private
     names = [name.removeprefix(f"{MODEL}/") for name in merge.under(MODEL)]
     additions = [hub.CommitOperationAdd(name, folder / name) for name in names]
     additions.append(hub.CommitOperationAdd("README.md", card_of(workspace, dossier).encode()))
-    for handler in logging.getLogger("huggingface_hub").handlers:
-        handler.addFilter(_redacted)
+    redact_hub_warnings()
     api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
     try:
         api.create_repo(repo, private=private, exist_ok=True)
@@ -66,9 +65,3 @@ def push_version(workspace: Workspace, version: "Version", repo: str, *, private
     url = redact(commit.commit_url)
     say(f"  Pushed to {url}")
     return url
-
-
-def _redacted(record: logging.LogRecord) -> bool:
-    """The client's warnings quote the URL of a mirror, password and all."""
-    record.msg, record.args = redact(record.getMessage()), ()
-    return True
