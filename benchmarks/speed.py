@@ -1,0 +1,119 @@
+"""Drillyard against stock TRL and transformers: the same weights, prompts, decoding and limits, in turns."""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import ours
+import stock
+from measures import Timing, matrix_rate
+from workloads import NAMES, Workload
+
+from drillyard.models.hardware import choose_hardware
+
+PARTS = ("step", "extras", "evaluation")
+EVALUATED = {"decisions": 128, "episodes": 32}
+COLUMNS = "| | Step | Sampling | Update | Tokens sampled, updated | Answer tokens | Flat | Peak | Of matrix rate |"
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def mean(timings: Sequence[Timing], field: str = "seconds") -> float:
+    """A process's first step also compiles kernels, and is left out."""
+    return fmean(getattr(step, field) for timing in timings for step in timing.steps[1:])
+
+
+def peak(timings: Sequence[Timing]) -> int:
+    return max(timing.peak_bytes for timing in timings)
+
+
+def show(label: str, timings: Sequence[Timing], rate: float) -> None:
+    step, sampling = mean(timings), mean(timings, "sampling_seconds")
+    cells = [
+        f"{step:.2f} s | {sampling:.2f} s | {step - sampling:.2f} s",
+        f"{mean(timings, 'sampled_tokens'):,.0f}, {mean(timings, 'updated_tokens'):,.0f}",
+        f"{fmean(t.completion_tokens for t in timings):.0f} | {fmean(t.flat_share for t in timings):.0%}",
+        f"{peak(timings) / 1e9:.2f} GB | {mean(timings, 'flops') / step / rate:.0%}",
+    ]
+    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+def best_micro_batch(workload: Workload, sizes: Sequence[int]) -> int:
+    steps = {size: stock.train(workload, 1, size, False).steps[0] for size in sizes}
+    costs = {size: 1000 * (step.seconds - step.sampling_seconds) / step.updated_tokens for size, step in steps.items()}
+    print("Stock update by micro-batch:", ", ".join(f"{size}: {cost:.2f} ms a token" for size, cost in costs.items()))
+    return min(costs, key=costs.__getitem__)
+
+
+def compare_steps(workload: Workload, options: argparse.Namespace, rate: float) -> None:
+    best = in_new_process(best_micro_batch, workload, options.micro_batches), options.continuous
+    theirs, own = [], []
+    for _ in range(options.rounds):
+        theirs.append(in_new_process(stock.train, workload, options.steps + 1, *best))
+        own.append(in_new_process(ours.train, workload, f"train.steps={options.steps + 1}"))
+    print(COLUMNS)
+    show(f"Stock TRL, micro-batch {best[0]}{', continuous' if best[1] else ''}", theirs, rate)
+    show("Drillyard", own, rate)
+    print(f"{mean(theirs) / mean(own):.1f} times as fast, in {peak(own) / peak(theirs):.0%} of the memory.")
+
+
+def show_extras(workload: Workload, rate: float) -> None:
+    tenfold = f"train.scenarios_per_step={10 * workload.recipe().train.scenarios_per_step}"
+    print(COLUMNS)
+    for label, overrides in {
+        "Drillyard": ["train.steps=6"],
+        "skipping flat groups": ["train.steps=6", "train.entropy_bonus=0"],
+        "with the grammar": ["train.steps=6", "decoding.grammar=true"],
+        "ten times the rollouts": ["train.steps=2", tenfold],
+    }.items():
+        show(label, [in_new_process(ours.train, workload, *overrides)], rate)
+
+
+def compare_evaluation(workload: Workload) -> None:
+    count = EVALUATED[workload.name]
+    theirs = {size: in_new_process(stock.evaluate, workload, count, size) for size in (16, 64)}
+    (seconds, turns), (own_seconds, own_turns) = min(theirs.values()), in_new_process(ours.evaluate, workload, count)
+    print(
+        f"Evaluating {count}: transformers {seconds:.1f} s for {turns} turns, Drillyard {own_seconds:.1f} s for "
+        f"{own_turns}; {seconds / own_seconds:.1f} times as fast."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1, help="timed steps in a round")
+    parser.add_argument("--micro-batches", nargs="+", type=int, default=(2, 4, 8))
+    parser.add_argument("--continuous", action="store_true", help="stock TRL samples by continuous batching")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the warm-started weights between calls")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.workloads:
+            workload = Workload(name, (options.keep or Path(scratch)).resolve() / name, options.set)
+            if not workload.adapter.exists():
+                in_new_process(workload.prepare)
+            hardware = choose_hardware(workload.recipe().compute)
+            rate = in_new_process(matrix_rate, hardware.device, hardware.dtype)
+            print(f"\n{name}: {hardware.device}, {hardware.dtype}, {rate / 1e9:,.0f} GFLOP/s", flush=True)
+            if "step" in options.parts:
+                compare_steps(workload, options, rate)
+            if "extras" in options.parts and name == "decisions":
+                show_extras(workload, rate)
+            if "evaluation" in options.parts and name in EVALUATED:
+                compare_evaluation(workload)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""What is timed: a recipe, and the weights that both contenders start from."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from drillyard.envs import Environment, Scenario, Span, Turn
+from drillyard.envs.splits import draw_scenarios
+from drillyard.envs.tools import Call, calls_text
+from drillyard.models.base import base_folder, pin_base
+from drillyard.recipe import Recipe, load_recipe
+from drillyard.steps.context import build_environment
+
+NAMES = ("decisions", "episodes", "worst")
+TOOL_TURNS = 3
+_TASKS = Path(__file__).with_name("tasks.py")
+# No grammar, since stock TRL has none. The entropy term makes Drillyard train on flat groups too, and the rate is too
+# small to move the policy, so every step does the same kind of work.
+_EQUAL_TERMS = ("decoding.grammar=false", "train.entropy_bonus=0.01", "train.learning_rate=1e-9")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    folder: Path
+    overrides: Sequence[str] = ()
+
+    @property
+    def adapter(self) -> Path:
+        return self.folder / "adapter"
+
+    def recipe(self, *more: str) -> Recipe:
+        options = {"path": str(self.folder / "rows.jsonl"), "system_prompt": "Look at three shelves, then say Done."}
+        own = {
+            "decisions": [],
+            "episodes": [
+                f"env={json.dumps({'id': f'{_TASKS}:Warehouse', 'max_turns': TOOL_TURNS + 1, 'options': options})}",
+                "train.scenarios_per_step=2",
+                "train.warm_start_steps=16",
+                "train.max_new_tokens=40",
+            ],
+            "worst": [
+                f"env={json.dumps({'id': f'{_TASKS}:Stories'})}",
+                "train.scenarios_per_step=4",
+                "train.group_size=4",
+                "train.warm_start_steps=0",
+                "train.max_new_tokens=128",
+            ],
+        }[self.name]
+        base = [f"model.base={self.folder / 'base'}"] if (self.folder / "base").exists() else []
+        return load_recipe("logiflow-quick", [*_EQUAL_TERMS, *own, *self.overrides, *base, *more])
+
+    def task(self, count: int = 160) -> tuple[Environment, list[Scenario]]:
+        env = build_environment(self.recipe())
+        return env, draw_scenarios(env, "train", count, env.difficulties, Span(mid_episode=True, horizon=1), 0)
+
+    def base(self) -> Path:
+        return base_folder(pin_base(self.recipe().model))
+
+    def prepare(self) -> None:
+        from drillyard.training.learner import Learner
+        from drillyard.training.warm_start import warm_start
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.name == "episodes":
+            rows = [{"prompt": "Find the goods.", "seed": seed} for seed in range(400)]
+            (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            self._give_the_base_a_tool_template()
+        recipe, (env, scenarios) = self.recipe(), self.task()
+        with Learner(recipe, self.base()) as learner:
+            teacher = env.scripts().legal or _look_at_random
+            warm_start(learner.engine, learner.chat, env, teacher, scenarios, recipe.train, recipe.seed)
+            learner.save(self.adapter)
+
+    def _give_the_base_a_tool_template(self) -> None:
+        """Stock TRL runs tools only through the chat template, and SmolLM2's has none. Qwen2.5's has its tokens."""
+        from trl.chat_template_utils import qwen2_5_chat_template
+
+        original, copy = self.base(), self.folder / "base"
+        copy.mkdir()
+        for file in original.iterdir():
+            if file.name != "chat_template.jinja":
+                (copy / file.name).symlink_to(file.resolve())
+        (copy / "chat_template.jinja").write_text(qwen2_5_chat_template)
+
+
+def _look_at_random(turn: Turn, rng: Random) -> str:
+    return calls_text([Call("look", {"shelf": rng.randint(1, 9)})]) if turn.index < TOOL_TURNS else "Done."
