@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -21,6 +22,15 @@ gc.set_threshold(100_000)  # As the command line does.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _forget_mlflows_s3_client():
+    """MLflow keeps it for minutes, with the endpoint and keys of an earlier test's server."""
+    if repository := sys.modules.get("mlflow.store.artifact.s3_artifact_repo"):
+        repository._cached_get_s3_client.cache_clear()
+        if boto3 := sys.modules.get("boto3"):
+            boto3.DEFAULT_SESSION = None
 
 
 @pytest.fixture(scope="session")

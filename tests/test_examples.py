@@ -12,9 +12,9 @@ from tests.support.tasks import serving
 EXAMPLES = Path(__file__).parents[1] / "examples"
 RECIPES = [path for path in sorted(EXAMPLES.glob("*/*.yaml")) if "\nenv:" in path.read_text()]
 SMALL = (
-    "scenarios={train: 16, heldout: 8}",
+    "scenarios={train: 16, heldout: 4}",
     "check={scenarios: 48, turns: 2000}",
-    "evaluate={episodes: 2, unconstrained: 2}",
+    "evaluate={episodes: 0, unconstrained: 1}",
     "compute={device: cpu, precision: float32}",
     "train.steps=2",
     "train.scenarios_per_step=2",

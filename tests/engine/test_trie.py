@@ -34,7 +34,13 @@ def test_packing_places_each_sequence_once_and_within_the_budget(group, budget):
         assert sorted(index for indices in packed for index in indices) == list(range(len(group)))
         for indices in packed:
             part = [group[index] for index in indices]
-            assert cost(part) <= max(budget, *map(len, part))
+            longest = max(map(len, part))
+            assert cost(part) <= (budget if longest <= budget else longest + budget // 2)
+
+
+def test_the_turns_of_an_episode_over_the_budget_share_one_tree():
+    turns = [tuple(range(length)) for length in (12, 20, 28)]
+    assert pack_shared(turns, 10) == [[0, 1, 2]]
 
 
 @given(sequences, st.integers(0, 30))

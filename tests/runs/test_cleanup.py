@@ -127,3 +127,11 @@ def test_a_damaged_chain_stops_the_clean_up_before_it_removes_anything(released)
     before = describe_folder(released.home / "store"), describe_folder(released.home / "artifacts")
     assert "nothing was removed" in released.ok(*EVERYTHING, expect=3)["error"]
     assert (describe_folder(released.home / "store"), describe_folder(released.home / "artifacts")) == before
+
+
+def test_versions_of_another_store_neither_stop_it_nor_lose_anything(released, tmp_path):
+    before = describe_folder(released.home / "artifacts")
+    released.environment = released.environment | {"DRILLYARD_STORE": str(tmp_path)}
+    stray(released.workspace.store)
+    assert kinds(released.ok(*EVERYTHING)) == {"plays"}
+    assert describe_folder(released.home / "artifacts") == before

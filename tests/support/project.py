@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import yaml
@@ -19,6 +21,14 @@ from drillyard.steps.context import Workspace
 SIGNAL_ENV = Path(__file__).with_name("signal_env.py")
 #: Enough training to pass the gate.
 LEARNS = ("train.steps=40",)
+
+
+@cache
+def _empty_database():
+    """Creating MLflow's tables would take a quarter of each tiny run."""
+    with TemporaryDirectory() as home:
+        Workspace(Path(home)).registry.names()
+        return (Path(home) / "mlflow.db").read_bytes()
 
 
 @dataclass
@@ -76,6 +86,9 @@ class Project:
         return reply.json
 
     def run_arguments(self, *overrides, until="promote"):
+        if "MLFLOW_TRACKING_URI" not in self.environment and not (self.home / "mlflow.db").exists():
+            self.home.mkdir(exist_ok=True)
+            (self.home / "mlflow.db").write_bytes(_empty_database())
         return ["run", str(self.recipe), "--json", "--until", until, *(f"--set={item}" for item in overrides)]
 
     def spawn(self, *arguments, launcher=(sys.executable, "-m", "drillyard"), **environment):

@@ -8,7 +8,7 @@ from drillyard.recipe import Recipe
 from drillyard.steps.publish import MODEL, merged_model
 from drillyard.training.learner import Learner
 from tests.support.engines import SCHEMA, prompts, take_gradients
-from tests.support.project import LEARNS, Project
+from tests.support.project import Project
 
 # Wide enough for the fused kernels that repack weights.
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
@@ -35,7 +35,7 @@ def test_a_four_bit_run_with_eight_bit_adamw_is_merged_into_the_sixteen_bit_base
     project = Project(tmp_path, base)
     settings = ("model.load_in_4bit=true", "train.trl={optim: adamw_8bit, activation_checkpointing: true}")
     result = project.run(
-        *LEARNS, *settings, "train.learning_rate=0.005", "train.lora.targets=[q_proj, v_proj, up_proj]"
+        "train.steps=15", *settings, "train.learning_rate=0.005", "train.lora.targets=[q_proj, v_proj, up_proj]"
     )
     assert result["differences"]["base"]["low"] > 0
     store = project.workspace.store

@@ -116,9 +116,11 @@ def doctor(
     with outcome(as_json) as result:
         from drillyard.cli.tables import show_text
         from drillyard.cluster.doctor import examine
-        from drillyard.recipe import load_recipe
+        from drillyard.recipe import builtin_recipes, load_recipe
 
-        loaded = load_recipe(recipe or "logiflow-quick", overrides or ())
+        loaded = load_recipe(
+            recipe or next(name for name in builtin_recipes() if name.endswith("-quick")), overrides or ()
+        )
         findings = []
         for finding in examine(loaded, cluster, host, namespace, token_file):
             show_text(f"{finding.check:<9} {finding.severity:<8} {finding.message}")

@@ -17,6 +17,7 @@ IMPLEMENTATION = "drillyard_tree"
 # Queries attend in blocks, each to the ancestors of its own nodes, so cost follows the tree and not its square.
 # A block ends when the pairs of a query and a node that it may not see would cost more than starting another.
 BLOCK_WASTE = {"cpu": 6000, "cuda": 4_000_000}
+WASTE_PER_KEY = 16
 
 
 class KeyValueCache:
@@ -69,7 +70,7 @@ def forward_nodes(
     """Run `nodes`, whose other ancestors are in the cache, and return the logits [wanted, vocabulary]."""
     device = model.device
     blocks = []
-    for queries in trie.blocks(nodes, BLOCK_WASTE[device.type]):
+    for queries in trie.blocks(nodes, BLOCK_WASTE[device.type], WASTE_PER_KEY):
         keys, mask = trie.visibility(queries)
         bias_qk = torch.where(torch.from_numpy(mask).to(device), 0.0, -torch.inf).to(model.dtype)
         blocks.append(_Block(torch.tensor(keys, device=device), bias_qk))

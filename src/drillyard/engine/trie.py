@@ -58,8 +58,11 @@ class Trie:
             [renumbered[node]] = kept.add([self.tokens[node]], renumbered[self.parents[node]])
         return kept
 
-    def blocks(self, queries: Sequence[int], max_waste: int) -> list[list[int]]:
-        """Runs of queries to attend together, each with at most `max_waste` pairs of a query and an unrelated node."""
+    def blocks(self, queries: Sequence[int], max_waste: int, per_key: int = 0) -> list[list[int]]:
+        """Runs of queries to attend together, each with few pairs of a query and an unrelated node.
+
+        A run ends at `max_waste` such pairs, and `per_key` more for each key that the next run would gather again.
+        """
         blocks: list[list[int]] = []
         keys: set[int] = set()
         waste = 0
@@ -71,7 +74,7 @@ class Trie:
             waste += (
                 len(keys) + len(added) - self.positions[query] - 1 + (len(blocks[-1]) if blocks else 0) * len(added)
             )
-            if not blocks or waste > max_waste:
+            if not blocks or waste > max_waste + per_key * self.positions[query]:
                 blocks.append([])
                 keys, waste = set(self.lineage([query])), 0
             else:
@@ -98,7 +101,10 @@ class Trie:
 
 
 def pack_shared(sequences: Sequence[Sequence[int]], token_budget: int) -> list[list[int]]:
-    """Indices of sequences, grouped so that each group's trie fits the budget. A longer sequence goes alone."""
+    """Indices of sequences, grouped so that each group's trie fits the budget.
+
+    A longer sequence must go whole, and may take half a budget more along: mostly the earlier turns of its episode.
+    """
     groups: list[list[int]] = []
     previous: Sequence[int] = ()
     size = 0
@@ -106,7 +112,8 @@ def pack_shared(sequences: Sequence[Sequence[int]], token_budget: int) -> list[l
         sequence = sequences[index]
         # In sorted order no earlier sequence shares more with this one than its predecessor.
         added = len(sequence) - _common_length(previous, sequence)
-        if not groups or (added and size + added > token_budget):
+        limit = token_budget if len(sequence) <= token_budget else len(sequence) + token_budget // 2
+        if not groups or (added and size + added > limit):
             groups.append([])
             size, added = 0, len(sequence)
         groups[-1].append(index)

@@ -66,7 +66,7 @@ train.trl.activation_checkpointing: Compute activations again in the backward pa
 compute.device: Where models run.
 compute.precision: The arithmetic of training and evaluation.
 compute.engine: The prefix tree, or padded batches.
-compute.token_budget: The most tokens in one pass of the update. Lower it to save memory; a longer row goes alone.
+compute.token_budget: The most tokens in one pass of the update, unless a conversation is longer. Lower it to save memory.
 compute.processes: Training processes on a machine; by default one for each GPU.
 evaluate.episodes: Whole held-out episodes that each policy plays as well.
 evaluate.unconstrained: Held-out scenarios that each model also plays without the grammar.

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from drillyard.errors import RefusalError
 from drillyard.lineage.chain import WEIGHT_KINDS, holds_weights
 from drillyard.lineage.signing import unseal
-from drillyard.lineage.statements import KEY, PARENT, VERSION, Account, now
+from drillyard.lineage.statements import KEY, PARENT, VERSION, Account, now, run_key
 from drillyard.registry.promotions import PromotionLog
 from drillyard.registry.versions import WEIGHTS_REMOVED_TAG
 from drillyard.runs.holds import HOLDS, RUNNING
@@ -48,7 +48,10 @@ class Cleanup:
 
     def run(self) -> list[Removal]:
         registry = self._registry
-        versions = {v.statement: v for name in registry.names() for v in registry.versions(name) if v.statement}
+        registered = (version for name in registry.names() for version in registry.versions(name))
+        versions = {
+            version.statement: version for version in registered if version.statement and self._is_ours(version)
+        }
         # The store may serve another MLflow too, whose versions this one cannot see.
         foreign = [key for key in self._statements("register") if key not in versions and self._is_foreign(key)]
         heads, moves = [*versions, *foreign], self._statements("move")
@@ -68,6 +71,10 @@ class Cleanup:
 
     def _statements(self, step: str) -> list[str]:
         return [key for key in self._listing if (match := KEY.fullmatch(key)) and match["step"] == step]
+
+    def _is_ours(self, version: "Version") -> bool:
+        """One MLflow may serve several stores. A version of another has left no trace in this one."""
+        return version.statement in self._listing or run_key(version.run_id, "plan") in self._listing
 
     def _is_foreign(self, key: str) -> bool:
         return self._registry.run_status(self._account(key).run_id or "") is None
