@@ -11,24 +11,29 @@ from filelock import FileLock
 
 from drillyard.errors import DrillyardError, ServiceError, redact
 
-# MLflow reads these on import. Drillyard needs neither of the two outside services.
-os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-# Its links would go to standard output, which belongs to --json.
-os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-# MLflow's own boto3 client follows AWS_ENDPOINT_URL as the store's does. Like the store's, it must also do without
-# the checksum headers that many S3-compatible servers reject, and outlast a short outage.
-os.environ.setdefault("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
-os.environ.setdefault("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
-os.environ.setdefault("AWS_RETRY_MODE", "standard")
-os.environ.setdefault("AWS_MAX_ATTEMPTS", "12")
+_DEFAULTS = {
+    # Drillyard needs neither of these two outside services.
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Its links quote the tracking URI, password and all.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # MLflow's own boto3 client follows AWS_ENDPOINT_URL as the store's does. Like the store's, it must also do without
+    # the checksum headers that many S3-compatible servers reject, and outlast a short outage.
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
+    "AWS_RESPONSE_CHECKSUM_VALIDATION": "when_required",
+    "AWS_RETRY_MODE": "standard",
+    "AWS_MAX_ATTEMPTS": "12",
+}
+# MLflow reads some on import and others on each use, so every connection sets them again.
+os.environ.update(_DEFAULTS | os.environ)
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient  # noqa: E402
 
 
 class Connection:
     def __init__(self, tracking_uri: str | None, home: Path) -> None:
+        os.environ.update(_DEFAULTS | os.environ)
         self.home = home
         self.uri = tracking_uri or f"sqlite:///{home / 'mlflow.db'}"
         logging.getLogger("mlflow").setLevel(logging.WARNING)
