@@ -1,4 +1,4 @@
-# Governed trading on two CPU cores.
+# Governed trading on two CPU cores. With these settings the model does not learn the task.
 name: trading-quick
 env:
   id: trading
