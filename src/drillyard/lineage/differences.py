@@ -6,11 +6,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from drillyard.lineage.dossier import Dossier
-from drillyard.lineage.rechecks import PLAYED
 from drillyard.lineage.statements import Account
 from drillyard.stats.intervals import Interval, paired_difference
 from drillyard.steps.scenarios import HELDOUT
-from drillyard.steps.scoreboard import SCORES, AllPlays, Scoreboard, is_headline
+from drillyard.steps.scoreboard import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
 
 
 class Change(BaseModel):

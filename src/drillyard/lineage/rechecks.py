@@ -15,11 +15,9 @@ from drillyard.steps.evidence import EVIDENCE, Evidence, all_passed, judge
 from drillyard.steps.promote import DECISION, Decision
 from drillyard.steps.publish import MODEL
 from drillyard.steps.scenarios import EPISODES, HELDOUT, TRAIN, VALIDATION
-from drillyard.steps.scoreboard import SCORES, AllPlays, Scoreboard, differences_of, score_of
+from drillyard.steps.scoreboard import PLAYED, SCORES, AllPlays, Scoreboard, differences_of, score_of
 from drillyard.steps.train import WEIGHTS
 from drillyard.store import Manifest
-
-PLAYED = "episodes.json"
 
 
 class Rechecks:

@@ -13,7 +13,6 @@ from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError, RefusalError
 from drillyard.lineage.differences import Change, changes, recorded_tools
 from drillyard.lineage.dossier import Dossier
-from drillyard.lineage.rechecks import PLAYED
 from drillyard.lineage.statements import run_key
 from drillyard.lineage.toolchain import Toolchain
 from drillyard.progress import say
@@ -24,7 +23,7 @@ from drillyard.stats.intervals import Interval
 from drillyard.steps.check import REPORT, read_report
 from drillyard.steps.context import Context, Plan, Workspace
 from drillyard.steps.publish import MODEL, merged_model
-from drillyard.steps.scoreboard import SCORES, Scoreboard, read_scoreboard
+from drillyard.steps.scoreboard import PLAYED, SCORES, Scoreboard, read_scoreboard
 from drillyard.steps.train import WEIGHTS
 from drillyard.store import Manifest, Store
 

@@ -15,7 +15,7 @@ from drillyard.steps.scenarios import EPISODES, HELDOUT, read_scenarios
 from drillyard.store import Manifest, Store
 from drillyard.store.manifest import Record
 
-SCORES = "scores.json"
+SCORES, PLAYED = "scores.json", "episodes.json"
 
 
 class Score(Interval):
@@ -87,7 +87,7 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
         unconstrained_invalid_rate=invalid_rates,
     )
     (folder / SCORES).write_bytes(board.encode())
-    (folder / "episodes.json").write_bytes(plays.encode())
+    (folder / PLAYED).write_bytes(plays.encode())
     write_csv(folder / "scores.csv", _score_rows(board))
     write_csv(folder / "episodes.csv", _episode_rows(plays))
     write_lines(folder / "episodes.jsonl", _episode_rows(plays))
@@ -107,7 +107,7 @@ def read_scoreboard(store: Store, manifest: Manifest) -> Scoreboard:
 
 
 def read_plays(store: Store, manifest: Manifest) -> AllPlays:
-    return store.load(AllPlays, manifest, "episodes.json")
+    return store.load(AllPlays, manifest, PLAYED)
 
 
 def _invalid_rate(episodes: Sequence[EpisodeResult]) -> float:
