@@ -1,6 +1,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import jsonschema
 import pytest
@@ -13,7 +14,7 @@ from drillyard.envs.actions import object_schema
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe.decoding import DecodingSettings
-from tests.support.engines import SCHEMA, learner, prompts, reference_scores
+from tests.support.engines import SCHEMA, counted_tokens, learner, prompts, reference_scores
 
 
 @pytest.mark.parametrize("schema", [None, SCHEMA], ids=["free", "grammar"])
@@ -40,8 +41,7 @@ def test_a_hint_saves_passes_and_changes_no_token(tiny, temperature):
         optimizer.zero_grad()
         (-made.engine.score([replace(row, allowed=None) for row in shown]).logprobs_rt.mean()).backward()
         optimizer.step()
-    passes = []
-    made.engine.model.register_forward_hook(lambda *_: passes.append(1))
+    passes = counted_tokens(made.engine)
 
     def sampled(asked):
         passes.clear()
@@ -57,6 +57,22 @@ def test_a_hint_saves_passes_and_changes_no_token(tiny, temperature):
         assert sampled([replace(prompt, hint=hint) for prompt in free])[0] == expected
     keeper = free[kept.index(True)]
     assert sampled([replace(keeper, hint=schema)])[1] < sampled([keeper])[1] / 2
+
+
+def test_guessing_goes_on_after_one_wrong_token_but_not_after_two(tiny):
+    made = learner(tiny())
+    encode = partial(made.chat.tokenizer.encode, add_special_tokens=False)
+    schema = object_schema(dest_node={"enum": [4, 5]}, shipment_volume={"enum": [10, 20]})
+
+    def guess_after(text):
+        draft = Draft(Prompt((9,), 40), None, made.chat.stop_ids, made.engine.grammars.guide(schema))
+        for token in encode(text):
+            draft.write(token)
+        return made.chat.tokenizer.decode(draft.guess())
+
+    assert "shipment_volume" in guess_after('{"dest_node": 4')
+    assert guess_after('{"dest_node": 7') == guess_after('{"dest_node": 4')
+    assert guess_after('{"dest_node": 77') == guess_after("7") == ""
 
 
 def test_greedy_sampling_matches_transformers(tiny):
@@ -90,9 +106,17 @@ def test_a_later_turn_reuses_the_cache_and_draws_the_same(tiny):
     [first] = tree.engine.sample(prompts(tree.chat)[:1], 0)
     # The second prompt ends inside the first.
     later = [Prompt((*first.context, *first.sampled, 7, 8), 3), Prompt(first.context[:9], 3)]
-    before = tree.engine.tokens_computed
+    passes = counted_tokens(tree.engine)
     assert tree.engine.sample(later, 0) == plain.engine.sample(later, 0)
-    assert tree.engine.tokens_computed - before < 12 < len(first.context)
+    assert sum(passes) < 12 < len(first.context)
+
+
+def test_the_cache_keeps_other_prompts_until_it_is_full(tiny):
+    plain, tree = learner(tiny(), engine="plain").engine, learner(tiny()).engine
+    asked = [Prompt(tuple(range(first, first + 30)), 1) for first in (10, 50, 10, 90, 130, 10)]
+    tree.cache_tokens, passes = 100, counted_tokens(tree)
+    assert [tree.sample([prompt], 0)[0] for prompt in asked] == plain.sample(asked, 0)
+    assert passes == [30, 30, 1, 30, 30, 30]
 
 
 def test_every_listed_end_token_finishes_an_answer(tiny):

@@ -1,9 +1,20 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from drillyard.engine.rows import Row
-from tests.support.engines import SCHEMA, learner, prompts, reference_scores, take_gradients
+from drillyard.engine.rows import Allowed, Row
+from drillyard.envs.actions import object_schema
+from tests.support.engines import (
+    SCHEMA,
+    counted_flops,
+    counted_tokens,
+    learner,
+    prompts,
+    reference_scores,
+    take_gradients,
+)
 
 TEMPERATURE, ENTROPY_BONUS = 0.8, 0.3
 
@@ -38,7 +49,7 @@ def test_tree_matches_the_padded_batch_and_each_row_alone_at_any_budget(tiny, ar
 
 def test_a_tree_of_many_attention_blocks_matches_under_activation_checkpointing(tiny):
     plain, tree = learner(tiny(), engine="plain", budget=10**6), learner(tiny())
-    tree.engine.model.gradient_checkpointing_enable({"use_reentrant": False})
+    tree.engine.model.activation_checkpointing_enable({"use_reentrant": False})
     tree.engine.model.train()
     rows = [Row(tuple(range(10, 160)) + (first,) * 90, tuple(range(first, first + 30))) for first in (20, 30, 40)]
     weights = torch.tensor([0.1, -0.1, 0.05])
@@ -48,9 +59,25 @@ def test_a_tree_of_many_attention_blocks_matches_under_activation_checkpointing(
 
 def test_a_shared_token_is_computed_once(tiny):
     engine = learner(tiny()).engine
-    before = engine.tokens_computed
+    passes = counted_tokens(engine)
     engine.score([Row((5, 6, 7), (8, 9, 2)), Row((5, 6, 7), (8, 10, 2)), Row((5, 6, 11), (2,))])
-    assert engine.tokens_computed - before == len({5, 6, 7, 8, 9, 10, 11})
+    assert sum(passes) == len({5, 6, 7, 8, 9, 10, 11})
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi"], ids=["tied", "with-bias"])
+def test_only_allowed_tokens_get_logits_and_nothing_changes(tiny, architecture):
+    plain, tree = (learner(tiny(architecture), engine=name, lora=None) for name in ("plain", "tree"))
+    asked = prompts(plain.chat, object_schema(a={"enum": [1, 2, 3]}, b={"enum": [4, 50]}))
+    rows = plain.engine.sample(asked, 1.0)
+    assert tree.engine.sample(asked, 1.0) == rows
+    weights = torch.linspace(-1, 1, len(rows)) / len(rows)
+    expected = scores_and_gradients(plain.engine, rows, weights)
+    assert_close(scores_and_gradients(tree.engine, rows, weights), expected, atol=1e-4, rtol=0)
+
+    # The same tree, but with most of the vocabulary allowed at each choice.
+    wide = Allowed(b"\xff" * 50 + bytes(6), 400)
+    widened = [replace(row, allowed=tuple(one if one.count == 1 else wide for one in row.allowed)) for row in rows]
+    assert counted_flops(lambda: tree.engine.score(rows)) < counted_flops(lambda: tree.engine.score(widened))
 
 
 @pytest.mark.parametrize(

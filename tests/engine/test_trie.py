@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drillyard.engine.trie import Trie, pack_padded, pack_shared
+from drillyard.engine.trie import Trie, pack_padded, pack_shared, shared_size
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple), min_size=1, max_size=10)
 
@@ -16,12 +16,20 @@ def prefixes(group):
 def test_a_node_sees_exactly_its_prefixes(group, data):
     trie = Trie()
     spelled = {node: sequence[: i + 1] for sequence in group for i, node in enumerate(trie.add(sequence))}
-    assert len(trie) == len(prefixes(group))
+    assert len(trie) == shared_size(group) == len(prefixes(group))
     queries = data.draw(st.lists(st.sampled_from(sorted(spelled)), min_size=1))
     keys, mask = trie.visibility(queries)
     for query, row in zip(queries, mask, strict=True):
         assert {spelled[key] for key, seen in zip(keys, row, strict=True) if seen} == prefixes([spelled[query]])
         assert trie.positions[query] == len(spelled[query]) - 1
+
+
+@given(sequences, sequences)
+def test_twins_spell_the_same_prefix(ours, theirs):
+    tries, spelled = (Trie(), Trie()), []
+    for trie, group in zip(tries, (ours, theirs), strict=True):
+        spelled.append({sequence[: i + 1]: node for sequence in group for i, node in enumerate(trie.add(sequence))})
+    assert dict(enumerate(tries[0].twins(tries[1]))) == {node: spelled[1].get(key) for key, node in spelled[0].items()}
 
 
 @given(sequences, st.integers(1, 20))
@@ -38,9 +46,10 @@ def test_packing_places_each_sequence_once_and_within_the_budget(group, budget):
             assert cost(part) <= (budget if longest <= budget else longest + budget // 2)
 
 
-def test_the_turns_of_an_episode_over_the_budget_share_one_tree():
-    turns = [tuple(range(length)) for length in (12, 20, 28)]
-    assert pack_shared(turns, 10) == [[0, 1, 2]]
+def test_the_turns_of_an_episode_share_one_tree():
+    turns = [(episode,) * length for episode in (1, 2) for length in (2, 6, 8)]
+    for budget in (3, 10):
+        assert pack_shared(turns, budget) == [[0, 1, 2], [3, 4, 5]]
 
 
 @given(sequences, st.integers(0, 30))

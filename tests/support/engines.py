@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from drillyard.engine.rows import Prompt
 from drillyard.envs.actions import object_schema
@@ -11,9 +12,9 @@ from drillyard.training.learner import Learner
 SCHEMA = object_schema(dest={"enum": [4, 5, 16]}, why={"type": "string", "maxLength": 4})
 
 
-def learner(folder, *, engine="tree", budget=1024, **train):
+def learner(folder, *, engine="tree", budget=1024, precision="float32", **train):
     """A model whose adapter is not zero, so that every factor has a gradient."""
-    compute = {"engine": engine, "token_budget": budget, "device": "cpu", "precision": "float32"}
+    compute = {"engine": engine, "token_budget": budget, "device": "cpu", "precision": precision}
     made = Learner(Recipe(name="test", env="logiflow", compute=compute, train=train), folder)
     generator = torch.Generator().manual_seed(1)
     for name, parameter in made.engine.model.named_parameters():
@@ -53,3 +54,16 @@ def take_gradients(model):
     model.zero_grad()
     assert gradients
     return gradients
+
+
+def counted_tokens(engine):
+    """A list that gains the number of tokens in each pass through the model."""
+    passes = []
+    engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
+    return passes
+
+
+def counted_flops(work):
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()

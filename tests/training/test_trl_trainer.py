@@ -110,6 +110,18 @@ def test_the_gradient_is_that_of_the_whole_step_however_it_is_cut(tiny, tmp_path
         assert_close(gradients(made, tmp_path, examples), expected, atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.parametrize("train", [{"entropy_bonus": 0.3}, {"trl": {"beta": 0.5}}], ids=["entropy", "kl"])
+def test_steps_that_reuse_their_own_sampling_equal_the_plain_paths(tiny, tmp_path, train):
+    settings = {"steps": 3, "learning_rate": 0.1, **train, "trl": {"optim": "sgd", **train.get("trl", {})}}
+    tree, plain = (learner(tiny(), engine=engine, **settings) for engine in ("tree", "plain"))
+    before = trainable(tree.engine.model)
+    for made in (tree, plain):
+        trainer_for(made, tmp_path, lambda step, made=made: examples_for(made, SCHEMA)).train()
+    after = trainable(tree.engine.model)
+    assert max((after[name] - before[name]).abs().max() for name in before) > 1e-3
+    assert_close(after, trainable(plain.engine.model), atol=1e-5, rtol=0)
+
+
 def test_a_masked_truncated_rollout_changes_nothing(tiny, tmp_path):
     made = learner(tiny(), trl={"mask_truncated_completions": True})
     examples = examples_for(made, SCHEMA)

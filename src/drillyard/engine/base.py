@@ -1,7 +1,8 @@
 """What the tree and plain paths have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from drillyard.engine.drafts import Draft
-from drillyard.engine.grammar import Grammars, distinct_logits
-from drillyard.engine.rows import Prompt, Row
+from drillyard.engine.grammar import Grammars
+from drillyard.engine.rows import Allowed, Prompt, Row
+from drillyard.engine.softmax import chosen_scores
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Scores:
 class Choice:
     row: int
     position: int
+    allowed: Allowed | None
 
 
 class Engine(ABC):
@@ -35,8 +38,8 @@ class Engine(ABC):
         self.grammars = grammars
         self.stop_ids = stop_ids
         self.token_budget = token_budget
-        #: Tokens that have passed through the model.
-        self.tokens_computed = 0
+        #: How many tokens' keys and values stay cached from one call of `sample` to the next.
+        self.cache_tokens = 0
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], temperature: float) -> list[Row]:
@@ -49,16 +52,19 @@ class Engine(ABC):
         """One pass over one of `batches`. Probabilities are normalised over the tokens that sampling allowed."""
         device = self.model.device
         zeros_rt = torch.zeros(len(rows), max(len(row.sampled) for row in rows), device=device)
-        choices = [Choice(index, position) for index, row in enumerate(rows) for position in row.choices()]
+        choices = [
+            Choice(index, position, row.allowed[position] if row.allowed else None)
+            for index, row in enumerate(rows)
+            for position in row.choices()
+        ]
         if not choices:
             return Scores(zeros_rt, zeros_rt)
-        allowed = [masks[choice.position] if (masks := rows[choice.row].allowed) else None for choice in choices]
-        logits_dv, which = distinct_logits(*self._predict(rows, choices), allowed)
-        logprobs_dv = (logits_dv / temperature).log_softmax(dim=1)
-        entropies_d = -(logprobs_dv.exp() * logprobs_dv.nan_to_num(nan=torch.nan, neginf=0.0)).sum(dim=1)
         tokens = [rows[choice.row].sampled[choice.position] for choice in choices]
+        scores = chosen_scores(
+            *self._predict(rows, choices), [choice.allowed for choice in choices], tokens, temperature
+        )
         at = tuple(torch.tensor([(choice.row, choice.position) for choice in choices], device=device).T)
-        return Scores(zeros_rt.index_put(at, logprobs_dv[which, tokens]), zeros_rt.index_put(at, entropies_d[which]))
+        return Scores(*(zeros_rt.index_put(at, values_c) for values_c in scores))
 
     @torch.no_grad()
     def token_logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
@@ -70,6 +76,16 @@ class Engine(ABC):
 
     def forget(self) -> None:  # noqa: B027 (the plain path keeps nothing)
         """Drop whatever was computed with earlier weights."""
+
+    @contextmanager
+    def fixed_weights(self) -> Iterator[None]:
+        """Around a training step's sampling and gradients, so that the second can reuse work of the first."""
+        yield
+
+    @contextmanager
+    def updating(self, rows: Sequence[Row]) -> Iterator[list[list[int]]]:
+        """Yields `batches(rows)`, each to be scored and run backwards. The gradients are whole only at the exit."""
+        yield self.batches(rows)
 
     def _draft(self, prompt: Prompt) -> Draft:
         if prompt.schema is not None:

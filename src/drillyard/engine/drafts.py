@@ -6,7 +6,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from drillyard.engine.grammar import Cursor, distinct_logits, only_token
+from drillyard.engine.grammar import Cursor, Guide, distinct, last_token, restricted_logits
 from drillyard.engine.rows import Allowed, Prompt, Row
 from drillyard.errors import InputError
 
@@ -15,7 +15,7 @@ class Draft:
     """Tokens that the grammar forces are written at once; the draft only ever waits at a real choice."""
 
     def __init__(
-        self, prompt: Prompt, cursor: Cursor | None, stop_ids: Collection[int], guide: Cursor | None = None
+        self, prompt: Prompt, cursor: Cursor | None, stop_ids: Collection[int], guide: Guide | None = None
     ) -> None:
         self.prompt = prompt
         self.tokens: list[int] = []
@@ -41,7 +41,7 @@ class Draft:
 
     def guess(self) -> list[int]:
         """The tokens that come next if the answer keeps to its hint."""
-        return self._guide.forced()[: self.prompt.max_new_tokens - len(self.tokens) - 1] if self._guide else []
+        return self._guide.guess()[: self.prompt.max_new_tokens - len(self.tokens) - 1] if self._guide else []
 
     def row(self) -> Row:
         allowed = tuple(self._history) if self._cursor else None
@@ -61,7 +61,7 @@ class Draft:
             self.allowed = self._cursor.allowed()
             if self.allowed.count > 1:
                 return
-            self._append(only_token(self.allowed))
+            self._append(last_token(self.allowed))
 
 
 def choose(drafts: Sequence[Draft], logits_nv: Tensor, origins: Sequence[int], temperature: float) -> None:
@@ -69,7 +69,8 @@ def choose(drafts: Sequence[Draft], logits_nv: Tensor, origins: Sequence[int], t
 
     Each draws from its own generator, once for each token, so neither batching nor guessing can change the result.
     """
-    logits_dv, which = distinct_logits(logits_nv, origins, [draft.allowed for draft in drafts])
+    distributions, which = distinct(origins, [draft.allowed for draft in drafts])
+    logits_dv = restricted_logits(logits_nv, distributions)
     if not logits_dv.amax(dim=1).isfinite().all():
         raise InputError(
             "The model's logits are not finite. Lower train.learning_rate, or use compute.precision: float32."
@@ -77,7 +78,7 @@ def choose(drafts: Sequence[Draft], logits_nv: Tensor, origins: Sequence[int], t
     if temperature == 0:
         tokens = logits_dv.argmax(dim=1)[which].tolist()
     else:
-        cumulative_dv = (logits_dv / temperature).softmax(dim=1).cumsum(dim=1, dtype=torch.float64)
+        cumulative_dv = logits_dv.div_(temperature).softmax(dim=1).cumsum(dim=1, dtype=torch.float64)
         draws_dn = cumulative_dv.new_tensor([[draft.rng.random() for draft in drafts]]) * cumulative_dv[:, -1:]
         tokens = torch.searchsorted(cumulative_dv, draws_dn, right=True)[which, range(len(drafts))].tolist()
     for draft, token in zip(drafts, tokens, strict=True):

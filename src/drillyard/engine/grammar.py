@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 from torch import Tensor
 
 from drillyard.dialect.grammar import json_grammar, vocabulary
@@ -23,16 +24,28 @@ class Cursor:
     def allowed(self) -> Allowed:
         return _interned(self._matcher.compute_bitmask())
 
-    def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
-
-    def follows(self, token: int) -> bool:
-        """Consumes the token if it is allowed."""
-        return self._matcher.try_consume_tokens([token]) == 1
-
     def consume(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             raise InputError(f"The action schema is too complex to sample under: {self._matcher.get_error()}")
+
+
+class Guide:
+    """Guesses how an answer goes on, from a grammar that it need not keep to."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+        self._on_track = False
+
+    def guess(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def follows(self, token: int) -> bool:
+        """False once the answer has left the grammar for good. A single slip, such as a wrong digit, is passed over."""
+        was_on_track, self._on_track = self._on_track, self._matcher.try_consume_tokens([token]) == 1
+        if self._on_track or not was_on_track:
+            return self._on_track
+        allowed = _interned(self._matcher.compute_bitmask())
+        return allowed.count > 0 and self._matcher.try_consume_tokens([last_token(allowed)]) == 1
 
 
 class Grammars:
@@ -48,14 +61,17 @@ class Grammars:
         return schema if isinstance(schema, str) else json_grammar(schema)
 
     def cursor(self, schema: Mapping[str, Any] | str) -> Cursor:
-        return Cursor(self._compiled(self.source(schema)).deep_copy())
+        return Cursor(self._matcher(schema))
 
-    def guide(self, hint: Mapping[str, Any] | str) -> Cursor | None:
+    def guide(self, hint: Mapping[str, Any] | str) -> Guide | None:
         """A hint that cannot be compiled is merely no help."""
         try:
-            return self.cursor(hint)
+            return Guide(self._matcher(hint))
         except InputError:
             return None
+
+    def _matcher(self, schema: Mapping[str, Any] | str) -> Any:
+        return self._compiled(self.source(schema)).deep_copy()
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -76,26 +92,35 @@ def _interned(bits: bytes) -> Allowed:
     return Allowed(bits, int.from_bytes(bits, "little").bit_count())
 
 
-def only_token(allowed: Allowed) -> int:
+def last_token(allowed: Allowed) -> int:
     return int.from_bytes(allowed.bits, "little").bit_length() - 1
 
 
-def distinct_logits(
-    logits_nv: Tensor, origins: Sequence[int], allowed: Sequence[Allowed | None]
-) -> tuple[Tensor, list[int]]:
+def allowed_mask(allowed: Allowed, vocabulary_size: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(allowed.bits, np.uint8), count=vocabulary_size, bitorder="little").view(np.bool_)
+
+
+class Distribution(NamedTuple):
+    #: The row of logits that it is made from.
+    origin: int
+    allowed: Allowed | None
+
+
+def distinct(origins: Sequence[int], allowed: Sequence[Allowed | None]) -> tuple[list[Distribution], list[int]]:
     """Choices with one past and one set of allowed tokens share a distribution. Returns those, and each one's index."""
-    distinct: dict[tuple[int, Allowed | None], int] = {}
-    which = [distinct.setdefault(choice, len(distinct)) for choice in zip(origins, allowed, strict=True)]
-    return _restrict(logits_nv[[origin for origin, _ in distinct]], [tokens for _, tokens in distinct]), which
+    found: dict[Distribution, int] = {}
+    which = [found.setdefault(one, len(found)) for one in map(Distribution, origins, allowed)]
+    return list(found), which
 
 
-def _restrict(logits_nv: Tensor, allowed: Sequence[Allowed | None]) -> Tensor:
-    """Float32 logits with every forbidden token at minus infinity."""
-    logits_nv = logits_nv.float()
-    if not any(allowed):
-        return logits_nv
-    forbidden = np.zeros(logits_nv.shape, dtype=np.bool_)
-    for row, tokens in zip(forbidden, allowed, strict=True):
-        if tokens:
-            row[:] = np.unpackbits(np.frombuffer(tokens.bits, np.uint8), count=len(row), bitorder="little") == 0
-    return logits_nv.masked_fill(torch.from_numpy(forbidden).to(logits_nv.device), -torch.inf)
+def restricted_logits(logits_nv: Tensor, distributions: Sequence[Distribution]) -> Tensor:
+    """A copy in float32 for each distribution, with every forbidden token at minus infinity."""
+    origins_d = torch.tensor([one.origin for one in distributions], device=logits_nv.device)
+    logits_dv = logits_nv.index_select(0, origins_d).float()
+    if not any(one.allowed for one in distributions):
+        return logits_dv
+    forbidden = np.zeros(logits_dv.shape, dtype=np.bool_)
+    for row, (_, allowed) in zip(forbidden, distributions, strict=True):
+        if allowed:
+            row[:] = ~allowed_mask(allowed, len(row))
+    return logits_dv.masked_fill_(torch.from_numpy(forbidden).to(logits_dv.device), -torch.inf)

@@ -1,6 +1,6 @@
 """LoRA layers without PEFT's overhead."""
 
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,22 +8,55 @@ from peft.tuners import lora
 from torch import Tensor
 from torch.nn.functional import linear
 
+from drillyard.engine.linear import multiply
+from drillyard.engine.memo import Memo
 
-def streamline_lora(model: Any) -> None:
+
+def streamline_lora(model: Any, memo: Memo) -> None:
     for module in model.modules():
         # Quantised layers have classes of their own, and variants such as DoRA another formula.
         if type(module) is lora.Linear and type(module.base_layer) is torch.nn.Linear and not module.lora_variant:
-            module.forward = MethodType(_forward, module)
+            module.forward = partial(_forward, module, memo)
 
 
-def _forward(layer: Any, inputs: Tensor) -> Tensor:
+def _forward(layer: Any, memo: Memo, inputs: Tensor) -> Tensor:
     """PEFT widens the activations to the factors' float32; this narrows the far smaller factors, as autocast does."""
-    if layer.disable_adapters or layer.merged:
+    adapters = layer.active_adapters
+    if layer.disable_adapters or layer.merged or len(adapters) != 1:
         return lora.Linear.forward(layer, inputs)
-    base, inputs_ni = layer.base_layer, inputs.flatten(end_dim=-2)
-    outputs_no = linear(inputs_ni, base.weight, base.bias)
-    dtype = outputs_no.dtype
-    for adapter in layer.active_adapters:
-        down_ri, up_or = layer.lora_A[adapter].weight.to(dtype), layer.lora_B[adapter].weight.to(dtype)
-        outputs_no.addmm_(linear(inputs_ni.to(dtype), down_ri), up_or.T, alpha=layer.scaling[adapter])
-    return outputs_no.view(*inputs.shape[:-1], -1)
+    base, scale = layer.base_layer, layer.scaling[adapters[0]]
+    down_ri, up_or = layer.lora_A[adapters[0]].weight, layer.lora_B[adapters[0]].weight
+
+    def compute(inputs_ni: Tensor) -> Tensor:
+        outputs_no = multiply(base, inputs_ni)
+        dtype = outputs_no.dtype
+        return outputs_no.addmm_(linear(inputs_ni.to(dtype), down_ri.to(dtype)), up_or.to(dtype).T, alpha=scale)
+
+    if (recalled := memo.recall(layer, inputs, compute)) is not None:
+        return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, recalled)  # type: ignore[no-untyped-call]
+    outputs = compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
+    memo.keep(layer, outputs)
+    return outputs
+
+
+class _Recalled(torch.autograd.Function):
+    """The gradients of a LoRA layer whose outputs are known already."""
+
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, down_ri: Tensor, up_or: Tensor, weight_oi: Tensor, scale: float, outputs: Tensor
+    ) -> Tensor:
+        context.save_for_backward(inputs, down_ri, up_or, weight_oi)
+        context.scale = scale
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient_no = gradients[0][0]
+        inputs, down_ri, up_or, weight_oi = (saved.to(gradient_no.dtype) for saved in context.saved_tensors)
+        inputs_ni, gradient_nr = inputs[0], (gradient_no @ up_or) * context.scale
+        for_down, for_up = gradient_nr.T @ inputs_ni, gradient_no.T @ (linear(inputs_ni, down_ri) * context.scale)
+        for_inputs = (
+            (gradient_no @ weight_oi).addmm_(gradient_nr, down_ri)[None] if context.needs_input_grad[0] else None
+        )
+        return for_inputs, for_down, for_up, None, None, None

@@ -28,7 +28,6 @@ class PlainEngine(Engine):
         length = ids_rl.shape[1]
         tail = length - min(len(row.context) for row in rows) + 1
         logits_rlv = self.model(input_ids=ids_rl, attention_mask=mask_rl, use_cache=False, logits_to_keep=tail).logits
-        self.tokens_computed += ids_rl.numel()
         from_end = [len(rows[choice.row].context) + choice.position - 1 - length for choice in choices]
         return logits_rlv[[choice.row for choice in choices], from_end], list(range(len(choices)))
 
@@ -60,14 +59,13 @@ class PlainEngine(Engine):
             eos_token_id=list(self.stop_ids),
             pad_token_id=self.stop_ids[0],
         )
-        output_rl = self.model.generate(
+        self.model.generate(
             input_ids=ids_rl,
             attention_mask=mask_rl,
             generation_config=config,
             logits_processor=LogitsProcessorList([dictate]),
             stopping_criteria=StoppingCriteriaList([all_done]),
         )
-        self.tokens_computed += output_rl.numel()
 
     def _pad(self, sequences: Sequence[tuple[int, ...]], side: str) -> tuple[Tensor, Tensor]:
         ids = [torch.tensor(sequence, device=self.model.device) for sequence in sequences]

@@ -1,6 +1,7 @@
 """The tuned path: a token shared by several sequences is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +11,20 @@ from drillyard.engine.attention import KeyValueCache, enable_tree_attention, for
 from drillyard.engine.base import Choice, Engine
 from drillyard.engine.drafts import Draft, choose
 from drillyard.engine.grammar import Grammars
+from drillyard.engine.head import narrowed_head
+from drillyard.engine.linear import streamline_linear
 from drillyard.engine.lora import streamline_lora
+from drillyard.engine.memo import Memo
+from drillyard.engine.recompute import mark_cheap_layers, recomputing
 from drillyard.engine.rows import Row
-from drillyard.engine.trie import ROOT, Trie, pack_shared
+from drillyard.engine.trie import ROOT, Trie, common_prefix, pack_shared, shared_size
+from drillyard.engine.trunk import Trunk
 
 #: For the keys and values that sampling keeps between turns.
 CPU_CACHE_BYTES = 256 * 1024**2
 GPU_CACHE_SHARE = 0.1
+#: The tokens that a trunk must spare the trees to pay for its own pass.
+MIN_TRUNK_SAVING = 64
 
 
 class TreeEngine(Engine):
@@ -25,24 +33,67 @@ class TreeEngine(Engine):
     def __init__(self, model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int) -> None:
         super().__init__(model, grammars, stop_ids, token_budget)
         enable_tree_attention(model)
-        streamline_lora(model)
+        self._memo, self._memo_room = Memo(), 0
+        self._trunk: Trunk | None = None
+        streamline_linear(model)
+        mark_cheap_layers(model)
+        streamline_lora(model, self._memo)
         self.cache_tokens = _cache_tokens(model)
         self.forget()
 
     def forget(self) -> None:
         self._trie = Trie()
         self._cache = KeyValueCache()
+        self._memo.clear(self._memo_room)
+
+    @contextmanager
+    def fixed_weights(self) -> Iterator[None]:
+        # Checkpointing is there to save memory, and its second pass through a layer must go as the first did.
+        self._memo_room = 0 if self.model.is_activation_checkpointing else self.token_budget
+        self.forget()
+        try:
+            yield
+        finally:
+            self._memo_room = 0
+            self.forget()
 
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:
         return pack_shared([row.needed() for row in rows], self.token_budget)
+
+    @contextmanager
+    def updating(self, rows: Sequence[Row]) -> Iterator[list[list[int]]]:
+        batches, prefix = self.batches(rows), Trie()
+        self._cache = KeyValueCache()  # The update needs its memory.
+        # Without the contexts' last tokens, whose logits the trees need.
+        prefix.add(common_prefix([row.context[:-1] for row in rows]) if rows else ())
+        if len(prefix) * (len(batches) - 1) >= MIN_TRUNK_SAVING:
+            with self._memo.recalling(prefix.twins(self._trie), self.model.device, last=False):
+                trunk = Trunk(self.model, prefix)
+            self._trunk = trunk if trunk.has_graph else None
+        try:
+            yield batches
+            if self._trunk:
+                self._trunk.backward()
+        finally:
+            self._trunk = None
+            self.forget()
 
     def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:
         trie = Trie()
         paths = [trie.add(row.needed()) for row in rows]
         nodes = [paths[choice.row][len(rows[choice.row].context) + choice.position - 1] for choice in choices]
         wanted = {node: index for index, node in enumerate(sorted(set(nodes)))}
-        self.tokens_computed += len(trie)
-        return forward_nodes(self.model, trie, range(len(trie)), list(wanted)), [wanted[node] for node in nodes]
+        with ExitStack() as shortcuts:
+            shortcuts.enter_context(narrowed_head(self.model, (choice.allowed for choice in choices)))
+            # A pass without gradients may be that of the reference policy, under another adapter.
+            trunk = self._trunk if torch.is_grad_enabled() else None
+            first = len(trunk) if trunk else 0
+            if torch.is_grad_enabled():
+                shortcuts.enter_context(recomputing())
+                twins = trie.twins(self._trie)[first:]
+                shortcuts.enter_context(self._memo.recalling(twins, self.model.device, last=True))
+            logits_nv = forward_nodes(self.model, trie, range(first, len(trie)), list(wanted), trunk)
+        return logits_nv, [wanted[node] for node in nodes]
 
     def _complete(self, drafts: Sequence[Draft], temperature: float) -> None:
         for wave in pack_shared([draft.prompt.context for draft in drafts], self.cache_tokens):
@@ -53,7 +104,7 @@ class TreeEngine(Engine):
                 raise
 
     def _complete_wave(self, drafts: list[Draft], temperature: float) -> None:
-        self._keep_only([draft.prompt.context for draft in drafts])
+        self._make_room([draft.prompt.context for draft in drafts])
         # Each draft, its last node that has been computed, and its tokens below that.
         live = [(draft, ROOT, [*draft.prompt.context, *draft.tokens]) for draft in drafts]
         while live:
@@ -62,7 +113,8 @@ class TreeEngine(Engine):
                 guess = draft.guess()
                 guesses.append((draft, self._trie.add(tokens + guess, parent)[len(tokens) - 1 :]))
             wanted = {node: index for index, node in enumerate(sorted({n for _, path in guesses for n in path}))}
-            logits_nv = self._run(start, list(wanted))
+            with narrowed_head(self.model, (draft.allowed for draft, _ in guesses)):
+                logits_nv = self._run(start, list(wanted))
             live = []
             # A guessed token stands only if the draft draws that very token.
             while guesses:
@@ -81,11 +133,13 @@ class TreeEngine(Engine):
                 guesses = confirmed
             live.sort(key=lambda entry: entry[1])  # Relatives then share attention blocks.
 
-    def _keep_only(self, contexts: Sequence[tuple[int, ...]]) -> None:
-        """Keep what earlier turns computed of these contexts, such as the system message, and free the rest."""
+    def _make_room(self, contexts: Sequence[tuple[int, ...]]) -> None:
+        """If the cache cannot take these contexts too, keep only what it holds of them already."""
         kept = self._trie.lineage(map(self._trie.find, set(contexts)))
-        self._trie = self._trie.subset(kept)
-        self._cache.keep(kept)
+        if len(self._trie) + shared_size(contexts) - len(kept) > self.cache_tokens:
+            self._trie = self._trie.subset(kept)
+            self._cache.keep(kept)
+            self._memo.clear(self._memo_room)
 
     def _run(self, start: int, wanted: Sequence[int]) -> Tensor:
         """Compute the nodes from `start` on, and return the logits at the wanted ones, which are in order."""
@@ -94,9 +148,9 @@ class TreeEngine(Engine):
         logits, asked = [], set(wanted)
         for first in range(0, len(nodes), self.token_budget):
             part = nodes[first : first + self.token_budget]
-            logits.append(forward_nodes(self.model, self._trie, part, [n for n in part if n in asked], self._cache))
-        self.tokens_computed += len(nodes)
-        return torch.cat(logits)
+            with self._memo.keeping(part):
+                logits.append(forward_nodes(self.model, self._trie, part, [n for n in part if n in asked], self._cache))
+        return torch.cat(logits) if logits[1:] else logits[0]
 
 
 def _cache_tokens(model: Any) -> int:

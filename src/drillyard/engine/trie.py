@@ -1,6 +1,7 @@
 """Token sequences stored so that a shared prefix exists once."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,14 @@ class Trie:
                 break
             node = self._children[node, token]
         return node
+
+    def twins(self, other: "Trie") -> list[int | None]:
+        """For each node, the other trie's node with the same past, if it has one."""
+        twins: dict[int, int | None] = {ROOT: ROOT}
+        for node, (parent, token) in enumerate(zip(self.parents, self.tokens, strict=True)):
+            above = twins[parent]
+            twins[node] = None if above is None else other._children.get((above, token))
+        return list(twins.values())[1:]
 
     def lineage(self, nodes: Iterable[int]) -> list[int]:
         """These nodes and all their ancestors, in order."""
@@ -100,25 +109,40 @@ class Trie:
         return keys, (first <= at) & (at < last)
 
 
-def pack_shared(sequences: Sequence[Sequence[int]], token_budget: int) -> list[list[int]]:
+def common_prefix(sequences: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    first, last = min(sequences), max(sequences)
+    return first[: _common_length(first, last)]
+
+
+def shared_size(sequences: Iterable[tuple[int, ...]]) -> int:
+    """The nodes that a trie of these sequences would have."""
+    ordered = [(), *sorted(set(sequences))]
+    return sum(len(sequence) - _common_length(previous, sequence) for previous, sequence in pairwise(ordered))
+
+
+def pack_shared(sequences: Sequence[tuple[int, ...]], token_budget: int) -> list[list[int]]:
     """Indices of sequences, grouped so that each group's trie fits the budget.
 
-    A longer sequence must go whole, and may take half a budget more along: mostly the earlier turns of its episode.
+    A sequence that another one continues, as a later turn does an earlier, goes with that one at no cost.
+    A sequence longer than the budget must go whole, and may take half a budget more along.
     """
     groups: list[list[int]] = []
-    previous: Sequence[int] = ()
-    size = 0
-    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    previous: tuple[int, ...] = ()
+    waiting, size = [], 0
+    for index, following in zip_longest(order, order[1:]):
         sequence = sequences[index]
+        waiting.append(index)
+        if following is not None and sequences[following][: len(sequence)] == sequence:
+            continue
         # In sorted order no earlier sequence shares more with this one than its predecessor.
         added = len(sequence) - _common_length(previous, sequence)
         limit = token_budget if len(sequence) <= token_budget else len(sequence) + token_budget // 2
-        if not groups or (added and size + added > limit):
+        if not groups or size + added > limit:
             groups.append([])
             size, added = 0, len(sequence)
-        groups[-1].append(index)
-        size += added
-        previous = sequence
+        groups[-1] += waiting
+        waiting, size, previous = [], size + added, sequence
     return groups
 
 

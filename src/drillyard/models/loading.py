@@ -48,6 +48,12 @@ def load_model(
     return model.eval()
 
 
+def load_for_play(base: Path, hardware: Hardware, weights: Path | None) -> Any:
+    """An adapter is folded in where that loses nothing. In 16 bits, much of a small update would be rounded away."""
+    model = load_model(base, hardware, weights)
+    return model.merge_and_unload() if isinstance(model, PeftModel) and hardware.dtype == torch.float32 else model
+
+
 def build_engine(model: Any, chat: Chat, compute: ComputeSettings) -> Engine:
     grammars = Grammars(chat.tokenizer, chat.stop_ids, model.config.get_text_config().vocab_size)
     if compute.engine == "plain":

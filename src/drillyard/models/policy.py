@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 
 from drillyard.engine.base import Engine
 from drillyard.engine.rows import Prompt, Row
-from drillyard.envs import Turn
+from drillyard.envs import Environment, Scenario, Turn
 from drillyard.envs.tools import calls_schema
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe import Recipe
+from drillyard.rollout.loop import Watcher, play
 from drillyard.rollout.policy import Request
-from drillyard.rollout.trajectory import Answer
+from drillyard.rollout.trajectory import Answer, Trajectory
 
 HINTED_CALLS = 8
+#: Episodes that are played at once: at first, and at most.
+FIRST_BATCH, LARGEST_BATCH = 16, 256
 
 
 def model_policy(
@@ -39,6 +42,16 @@ class ModelPolicy:
             self.chat.answer(request.turn, next(rows)) if prompt else Answer("", out_of_context=True)
             for request, prompt in zip(requests, prompts, strict=True)
         ]
+
+    def play(
+        self, env: Environment, scenarios: Sequence[Scenario], *, seed: int, watch: Watcher | None = None
+    ) -> list[Trajectory]:
+        """As many episodes at once as can keep their conversations in the engine's cache, going by the first few."""
+        first = play(env, self, scenarios[:FIRST_BATCH], seed=seed, watch=watch)
+        later_turns = [exchange.answer.row for one in first for exchange in one.exchanges[1:] if exchange.answer.row]
+        longest = max((len(row.context) + len(row.sampled) for row in later_turns), default=0)
+        size = min(LARGEST_BATCH, max(FIRST_BATCH, self.engine.cache_tokens // longest)) if longest else LARGEST_BATCH
+        return first + play(env, self, scenarios[FIRST_BATCH:], seed=seed, batch_size=size, watch=watch)
 
     def _prompt(self, request: Request) -> Prompt | None:
         """None when the conversation has outgrown the context."""

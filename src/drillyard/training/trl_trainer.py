@@ -102,11 +102,11 @@ class TreeGRPOTrainer(GRPOTrainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         try:
-            self.model.eval()
-            examples = self._collect(self.state.global_step + 1)
-            self._engine.forget()
-            self.model.train()
-            return self.accumulate_gradients(examples)
+            with self._engine.fixed_weights():
+                self.model.eval()
+                examples = self._collect(self.state.global_step + 1)
+                self.model.train()
+                return self.accumulate_gradients(examples)
         except PreemptedError:
             # The weights and the optimiser are still those of the last whole step.
             if self.state.global_step % self.args.save_steps:
@@ -128,8 +128,7 @@ class TreeGRPOTrainer(GRPOTrainer):
         for parameter in trainable:
             parameter.grad = torch.zeros_like(parameter)
         self.accelerator.backward(trainable[0].flatten()[0] * 0.0)  # Gives fp16's loss scaler its first scale.
-        parts = [[active[index] for index in indices] for indices in self._engine.batches([e.row for e in active])]
-        sums = team.gather(self.preemption.attempt(lambda: [self._backward(part, totals) for part in parts]))
+        sums = team.gather(self.preemption.attempt(lambda: self._backward_in_parts(active, totals)))
         team.sum_gradients(trainable)
         # TRL averages its metrics over micro-batches, which here differ in size.
         self._metrics["train"].clear()
@@ -138,6 +137,10 @@ class TreeGRPOTrainer(GRPOTrainer):
         if self.beta:
             self._metrics["train"]["kl"].append(sum(s.kl for s in sums) / max(1, totals.tokens))
         return torch.tensor(float(sum(s.loss for s in sums)), device=self.args.device)
+
+    def _backward_in_parts(self, examples: Sequence[Example], totals: _Totals) -> list[_Sums]:
+        with self._engine.updating([example.row for example in examples]) as batches:
+            return [self._backward([examples[index] for index in indices], totals) for indices in batches]
 
     def _backward(self, part: Sequence[Example], totals: _Totals) -> _Sums:
         loss, entropy = self._partial_loss(part, totals)

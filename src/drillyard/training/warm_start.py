@@ -41,10 +41,11 @@ def warm_start(
             rows = [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.exchanges]
             tokens = sum(len(row.sampled) for row in rows)
             losses.append(0.0)
-            for indices in engine.batches(rows):
-                loss = -engine.score([rows[index] for index in indices]).logprobs_rt.sum() / tokens
-                scaler.scale(loss).backward()
-                losses[-1] += loss.item()
+            with engine.updating(rows) as batches:
+                for indices in batches:
+                    loss = -engine.score([rows[index] for index in indices]).logprobs_rt.sum() / tokens
+                    scaler.scale(loss).backward()
+                    losses[-1] += loss.item()
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             scaler.step(optimizer)

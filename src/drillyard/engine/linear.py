@@ -1,0 +1,30 @@
+"""Linear layers that multiply in the order that suits their input."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+#: Up to here, a CPU in float32 is up to twice as fast with the weights on the left.
+FEW_ROWS = 16
+
+
+def streamline_linear(model: Any) -> None:
+    if model.device.type == "cpu" and model.dtype == torch.float32:
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.forward = partial(_forward, module)
+
+
+def multiply(layer: torch.nn.Linear, inputs_ni: Tensor) -> Tensor:
+    weight_oi = layer.weight
+    if 1 < inputs_ni.shape[0] <= FEW_ROWS and weight_oi.is_cpu and weight_oi.dtype == torch.float32:
+        outputs_no = (weight_oi @ inputs_ni.T).T.contiguous()
+        return outputs_no if layer.bias is None else outputs_no.add_(layer.bias)
+    return linear(inputs_ni, weight_oi, layer.bias)
+
+
+def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    return multiply(layer, inputs.reshape(-1, layer.in_features)).view(*inputs.shape[:-1], layer.out_features)
