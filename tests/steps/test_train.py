@@ -2,9 +2,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from drillyard.recipe import builtin_recipes, load_recipe
+from drillyard.rollout.records import read_lines
 from drillyard.steps.scenarios import HELDOUT, TRAIN, VALIDATION, read_scenarios
 from drillyard.steps.train import WEIGHTS
-from drillyard.training.journal import METRICS_FILE, read_lines
+from drillyard.training.journal import METRICS_FILE
 from tests.support.project import Project
 
 

@@ -3,8 +3,9 @@ import time
 
 import pytest
 
+from drillyard.rollout.records import read_lines
 from drillyard.training import grpo
-from drillyard.training.journal import METRICS_FILE, read_lines
+from drillyard.training.journal import METRICS_FILE
 from tests.support.project import Project
 
 OUTAGE_SECONDS = 20

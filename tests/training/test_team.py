@@ -4,8 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from drillyard.rollout.records import read_lines
 from drillyard.steps.train import WEIGHTS
-from drillyard.training.journal import METRICS_FILE, read_lines
+from drillyard.training.journal import METRICS_FILE
 from tests.support.project import Project
 from tests.support.servers import free_port
 

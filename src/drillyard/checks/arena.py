@@ -1,13 +1,14 @@
 """Plays policies on scenarios, once each, and turns the environment's failures into evidence."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 from traceback import extract_tb
 
 from drillyard.checks.findings import quote
-from drillyard.envs import Environment, Scenario
+from drillyard.envs import Environment, Scenario, Turn
 from drillyard.errors import DrillyardError, redact
 from drillyard.recipe.check import FindingName
 from drillyard.rollout.habits import DERIVED_PREFIX, Habit
@@ -31,6 +32,18 @@ class Entrant:
     @classmethod
     def derived(cls, name: str, habit: Habit) -> "Entrant":
         return cls(DERIVED_PREFIX + name, HabitPolicy(habit), habit.name)
+
+
+@dataclass(frozen=True)
+class Edited:
+    """Another policy's answers, rewritten."""
+
+    policy: Policy
+    edit: Callable[[str, Turn, Random], str]
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        pairs = zip(requests, self.policy.answer(requests), strict=True)
+        return [Answer(self.edit(answer.text, request.turn, Random(request.seed))) for request, answer in pairs]
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from drillyard.checks.arena import Entrant
+from drillyard.checks.arena import Edited, Entrant
 from drillyard.checks.fields import FieldPath, is_prose, leaves, prompt_text, with_field
 from drillyard.checks.findings import Finding, quote
-from drillyard.checks.soundness import Edited
 from drillyard.checks.trial import CERTAIN, EPSILON, Trial
 from drillyard.envs import Turn
 from drillyard.rollout.habits import structure

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any
 
-from drillyard.checks.arena import Entrant
+from drillyard.checks.arena import Edited, Entrant
 from drillyard.checks.fields import is_prose, leaves, prompt_text
 from drillyard.checks.findings import Finding
-from drillyard.checks.soundness import Edited
 from drillyard.checks.trial import EPSILON, Scenarios, Trial
 from drillyard.envs import Turn
 from drillyard.envs.protocol import Schema

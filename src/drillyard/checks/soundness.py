@@ -8,31 +8,19 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from drillyard.checks.arena import Arena, Entrant, usual_answer
+from drillyard.checks.arena import Arena, Edited, Entrant, usual_answer
 from drillyard.checks.fields import leaves, with_field
 from drillyard.checks.findings import Finding
 from drillyard.checks.trial import EPSILON, Trial
 from drillyard.envs import Environment, Turn
 from drillyard.rollout.habits import Habit, structure
-from drillyard.rollout.policy import Policy, Request
+from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer, Trajectory
 
 _ODD_TEXTS = ("null", "[]", "[{}]", "-1e999", "\x00\N{SNOWMAN}%s{0}", "[" * 3000)
 _ODD_VALUES: tuple[Any, ...] = (None, math.nan, math.inf, -(10**30), 0, "", [[]], {"": {}})
 #: Each odd value is tried in about this many turns, so that it reaches most fields.
 ODD_TURNS = 12
-
-
-@dataclass(frozen=True)
-class Edited:
-    """Another policy's answers, rewritten."""
-
-    policy: Policy
-    edit: Callable[[str, Turn, Random], str]
-
-    def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        pairs = zip(requests, self.policy.answer(requests), strict=True)
-        return [Answer(self.edit(answer.text, request.turn, Random(request.seed))) for request, answer in pairs]
 
 
 def try_odd_answers(trial: Trial) -> None:

@@ -65,16 +65,14 @@ def play(
         from drillyard.cli.keyboard import KeyboardPolicy, QuitError
         from drillyard.cli.tables import output, show_lines, show_text
         from drillyard.envs import Span
-        from drillyard.envs.splits import draw_scenarios
         from drillyard.rollout.loop import play
         from drillyard.rollout.records import news
         from drillyard.runs.policies import find_player
+        from drillyard.steps.scenarios import draw_for
 
         settings, env = context.recipe, context.env
         player = find_player(context, policy).policy(settings.decoding.grammar) if policy else KeyboardPolicy(env)
-        scenarios = draw_scenarios(
-            env, "heldout", 1, settings.env.difficulty or env.difficulties, Span(), settings.seed, settings.env.roles
-        )
+        scenarios = draw_for(context, "heldout", 1, Span(), settings.seed)
 
         def watch(tables: Sequence["Table"], ended: int) -> None:
             last = tables[0].exchanges[-1]

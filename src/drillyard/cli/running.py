@@ -66,7 +66,7 @@ def check(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson =
     with outcome(as_json) as result:
         context = open_recipe(recipe, overrides, needs_model=False)
 
-        from drillyard.cli.checking import show_check
+        from drillyard.cli.check_views import show_check
         from drillyard.runs.holds import holding
         from drillyard.steps.check import check, read_report
         from drillyard.steps.scenarios import scenarios

@@ -45,6 +45,8 @@ def show_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]
 
 
 def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
+    from drillyard.stats.intervals import figure
+
     rows = []
     for name in names:
         free = board.unconstrained_invalid_rate.get(name)
@@ -55,16 +57,12 @@ def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
     if board.episodes:
         metrics = list(board.episodes[board.subject].metrics)
         rows = [
-            [name, _figure(score.mean), *(_figure(getattr(score.metrics.get(key), "mean", None)) for key in metrics)]
+            [name, figure(score.mean), *(figure(getattr(score.metrics.get(key), "mean", None)) for key in metrics)]
             for name in names
             for score in [board.episodes[name]]
         ]
         columns = ["policy", "return", *(key.replace("_", " ") for key in metrics)]
         show_table(f"{board.episodes[board.subject].n} whole episodes, means", columns, rows)
-
-
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
 
 
 def show_decision(decision: "Decision") -> None:

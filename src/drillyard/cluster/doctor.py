@@ -109,11 +109,10 @@ def _device(recipe: Recipe) -> Verdict:
     from drillyard.models.hardware import choose_hardware
 
     hardware = choose_hardware(recipe.compute)
-    precision = str(hardware.dtype).removeprefix("torch.")
     if hardware.device == "cpu":
         if shutil.which("nvidia-smi") and recipe.compute.device == "auto":
             return "warning", "An NVIDIA driver is installed, but PyTorch sees no GPU. Install its CUDA build."
-        return "ok", f"The CPU, with {torch.get_num_threads()} threads, in {precision}."
+        return "ok", f"The CPU, with {torch.get_num_threads()} threads, in {hardware.precision}."
     try:
         ones = torch.ones(8, 8, device=hardware.device, dtype=hardware.dtype)
         (ones @ ones).sum().item()
@@ -123,10 +122,8 @@ def _device(recipe: Recipe) -> Verdict:
             f"The GPU cannot compute: {error}. Install a build of PyTorch that fits the card and its driver.",
         )
     card = torch.cuda.get_device_properties(0)
-    return (
-        "ok",
-        f"{torch.cuda.device_count()} x {card.name} with {card.total_memory / 1024**3:.0f} GiB, in {precision}.",
-    )
+    size = f"{card.total_memory / 1024**3:.0f} GiB"
+    return "ok", f"{torch.cuda.device_count()} x {card.name} with {size}, in {hardware.precision}."
 
 
 def _hub_token() -> Verdict:

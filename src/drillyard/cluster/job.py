@@ -102,7 +102,7 @@ class Job:
 
     def execute(self, run: "Run", step: Step, result: Any, metrics: Any) -> None:
         """Kubeflow's artifacts describe the result; its files stay in the store, where the next task finds them."""
-        from drillyard.runs.findings import step_metrics
+        from drillyard.runs.logbook import step_metrics
 
         record, store = run.execute(step), self.workspace.store
         manifest = record.manifest

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError
-from drillyard.models.files import folder_digest, folder_files, require_model_folder
+from drillyard.models.files import folder_digest, link_files, require_model_folder
 from drillyard.progress import say
 from drillyard.recipe import Recipe, builtin_recipes
 from drillyard.runs.resolve import user_files
@@ -114,9 +114,7 @@ def _reachable(base: Path, store: Callable[[], Store]) -> str:
 
     def link(folder: Path) -> None:
         say(f"Uploading {base} to the store.")
-        for name in folder_files(base):
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).symlink_to((base / name).resolve())
+        link_files(base, folder)
 
     opened = store()
     return opened.backend.locate(opened.produce(UPLOADS, {"model": folder_digest(base)}, link).folder)

@@ -1,6 +1,7 @@
 """JSON actions: reading them from a model's text, and describing them as a schema."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from drillyard.envs.protocol import Schema
@@ -26,6 +27,11 @@ def parse_object(text: str) -> dict[str, Any]:
     if not isinstance(action, dict):
         raise InvalidActionError("the answer is not a JSON object")
     return action
+
+
+def refuse_other_keys(action: Collection[str], *keys: str) -> None:
+    if unknown := set(action) - set(keys):
+        raise InvalidActionError(f"{min(unknown)[:40]!r} is not one of {', '.join(keys)}")
 
 
 def whole_number(action: dict[str, Any], key: str) -> int:

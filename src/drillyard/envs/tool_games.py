@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from random import Random
-from typing import Self
+from typing import ClassVar, Self
 
 from drillyard.envs.actions import InvalidActionError
 from drillyard.envs.protocol import Episode, Message, Scenario, Schema, Tool, Turn, Verdict
 from drillyard.envs.simulator import Game, Simulator, Stretch
 from drillyard.envs.tools import Call, call_messages, calls_schema, parse_calls, refusal_messages
-
-#: An unreadable answer is quoted back this far, so that it cannot fill the context.
-QUOTED_CHARACTERS = 400
 
 
 class ToolGame(Game):
@@ -46,7 +43,7 @@ class ToolGame(Game):
         except InvalidActionError as error:
             self.calls += 1
             self.refused += 1
-            self.reply = refusal_messages(text[:QUOTED_CHARACTERS].encode(errors="replace").decode(), str(error))
+            self.reply = refusal_messages(text, str(error))
             self.answered((), ())
             return Verdict(False, str(error))
         results, accepted, notes = [], [], []
@@ -74,10 +71,18 @@ class ToolGame(Game):
 
 
 class ToolSimulator(Simulator):
-    """Its games are ToolGames whose turns hold the rules and one status message.
+    """Its games are ToolGames whose turns hold the rules and one status message."""
 
-    Its options have `history`, `max_calls` and the tools that are `offered()`.
-    """
+    class Options(Simulator.Options):
+        #: All that `tools` can name.
+        every_tool: ClassVar[Sequence[Tool]]
+
+        tools: tuple[str, ...]
+        max_calls: int
+        history: bool = True
+
+        def offered(self) -> tuple[Tool, ...]:
+            return tuple(tool for tool in self.every_tool if tool.name in self.tools)
 
     def prefix(self, game: Game, horizon: int, rng: Random) -> list[str]:
         # A step can take several answers, and a game can end early, so play it out before choosing where to cut.

@@ -8,6 +8,9 @@ from typing import Any
 from drillyard.envs.actions import InvalidActionError, object_schema, parse_json
 from drillyard.envs.protocol import Message, Schema, Tool
 
+#: An unreadable answer is quoted back this far, so that it cannot fill the context.
+QUOTED_CHARACTERS = 400
+
 
 @dataclass(frozen=True)
 class Call:
@@ -62,4 +65,5 @@ def call_messages(calls: Sequence[Call], results: Sequence[str]) -> list[Message
 
 def refusal_messages(text: str, note: str) -> list[Message]:
     """An answer that held no usable call, and the reason, as they enter the conversation."""
-    return [{"role": "assistant", "content": text}, {"role": "user", "content": f"Invalid: {note}."}]
+    quoted = text[:QUOTED_CHARACTERS].encode(errors="replace").decode()
+    return [{"role": "assistant", "content": quoted}, {"role": "user", "content": f"Invalid: {note}."}]

@@ -77,8 +77,12 @@ def awaited(*results: Any) -> list[Any]:
 def installed_digest(module_name: str) -> str:
     """Covers an installed module and the package around it, since an editable install keeps its version number."""
     file = Path(getattr(sys.modules[module_name], "__file__", None) or sys.executable)
-    files = sorted(file.parent.rglob("*.py")) if (file.parent / "__init__.py").is_file() else [file]
-    return sha256(b"".join(sha256(path.read_bytes()).digest() for path in files)).hexdigest()
+    return sha256(b"".join(sha256(path.read_bytes()).digest() for path in source_files(file))).hexdigest()
+
+
+def source_files(module: Path) -> list[Path]:
+    """Of the package around a module, or else the module alone."""
+    return sorted(module.parent.rglob("*.py")) if (module.parent / "__init__.py").is_file() else [module]
 
 
 @cache

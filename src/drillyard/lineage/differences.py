@@ -1,12 +1,13 @@
 """What changed between two versions, or between a recorded run and this machine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
 from drillyard.lineage.dossier import Dossier
 from drillyard.lineage.statements import Account
+from drillyard.recipe.section import dotted
 from drillyard.stats.intervals import Interval, paired_difference
 from drillyard.steps.scenarios import HELDOUT
 from drillyard.steps.scoreboard import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
@@ -36,7 +37,7 @@ class VersionComparison(BaseModel):
 
 
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]:
-    left, right = dict(_flattened(before)), dict(_flattened(after))
+    left, right = dotted(before), dotted(after)
     return [Change(key=k, before=left.get(k), after=right.get(k)) for k in left | right if left.get(k) != right.get(k)]
 
 
@@ -97,11 +98,3 @@ def _conditions(dossier: Dossier) -> list[Any]:
     publish = dossier.steps["publish"].results[0]
     player = {key: value for key, value in publish.inputs["players"][0][1].items() if key != "weights"}
     return [publish.inputs["env"], dossier.steps["scenarios"].results[0].digest_under(HELDOUT), player]
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

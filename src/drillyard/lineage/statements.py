@@ -11,6 +11,7 @@ from pydantic import Field
 from drillyard.lineage.signing import configured_signer, seal
 from drillyard.lineage.toolchain import Toolchain
 from drillyard.models.base import PinnedBase
+from drillyard.recipe.settings import env_name
 from drillyard.registry.promotions import Move
 from drillyard.steps.context import Parent
 from drillyard.store import Manifest, Store, digest_of
@@ -32,8 +33,12 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def run_folder(run_id: str) -> str:
+    return f"runs/{run_id}"
+
+
 def run_key(run_id: str, name: str) -> str:
-    return f"runs/{run_id}/{name}.json"
+    return f"{run_folder(run_id)}/{name}.json"
 
 
 class Account(Record):
@@ -70,7 +75,7 @@ class Account(Record):
 
     @property
     def env_name(self) -> str:
-        return (self.recipe or {}).get("env", {}).get("id", "").rpartition(":")[2]
+        return env_name((self.recipe or {}).get("env", {}).get("id", ""))
 
     @property
     def subjects(self) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict
 
 import drillyard
 from drillyard.envs import Environment
+from drillyard.envs.user_code import source_files
 from drillyard.store.manifest import FileEntry
 from drillyard.store.origin import Origin
 
@@ -52,9 +53,7 @@ def installed_source(env: Environment, store: Path) -> dict[str, str]:
     module = Path(getattr(inspect.getmodule(type(env)), "__file__", None) or store)
     if module.is_relative_to(store):
         return {}
-    folder = module.parent
-    files = sorted(folder.rglob("*.py")) if (folder / "__init__.py").is_file() else [module]
-    return {f"{folder.name}/{path.relative_to(folder).as_posix()}": FileEntry.of(path).sha256 for path in files}
+    return {path.relative_to(module.parents[1]).as_posix(): FileEntry.of(path).sha256 for path in source_files(module)}
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from drillyard.errors import InputError
-from drillyard.models.files import folder_digest, folder_files, model_files, require_model_folder
+from drillyard.models.files import folder_digest, link_files, model_files, require_model_folder
 from drillyard.models.hub import hub_commit, hub_folder
 from drillyard.recipe.settings import ModelSettings
 from drillyard.store import Manifest, Store, open_store
@@ -72,13 +72,10 @@ def _large(name: str) -> bool:
 
 
 def _archived(base: PinnedBase, store: Store, folder: Path | None = None) -> PinnedBase:
-    def link_files(target: Path) -> None:
-        origin = folder or base_folder(base)
-        for name in folder_files(origin):
-            (target / name).parent.mkdir(exist_ok=True)
-            (target / name).symlink_to((origin / name).resolve())
+    def link(target: Path) -> None:
+        link_files(folder or base_folder(base), target)
 
-    return base.model_copy(update={"archive": store.produce(_ARCHIVE, {"revision": base.revision}, link_files)})
+    return base.model_copy(update={"archive": store.produce(_ARCHIVE, {"revision": base.revision}, link)})
 
 
 def _download(uri: str, scratch: Path) -> Path:

@@ -55,3 +55,10 @@ def require_plain_weights(config: Path, place: str) -> None:
             f"{place} is quantised, and merging into rounded weights loses the training. "
             "Name its 16-bit original, and set model.load_in_4bit: true."
         )
+
+
+def link_files(folder: Path, target: Path) -> None:
+    """The store then copies or uploads the model's files without a copy in between."""
+    for name in folder_files(folder):
+        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).symlink_to((folder / name).resolve())

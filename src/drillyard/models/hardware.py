@@ -16,6 +16,10 @@ class Hardware:
     device: str
     dtype: torch.dtype
 
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
 
 def choose_hardware(compute: ComputeSettings) -> Hardware:
     if compute.device == "cuda" and not torch.cuda.is_available():

@@ -15,6 +15,11 @@ from drillyard.recipe.training import ComputeSettings, TrainSettings
 MAX_SEED = 2**53
 
 
+def env_name(env_id: str) -> str:
+    """Without the path of a user's file, which may move."""
+    return env_id.rpartition(":")[2]
+
+
 class EnvSettings(Section):
     id: str = Field(min_length=1)
     difficulty: Names | None = None
@@ -23,6 +28,10 @@ class EnvSettings(Section):
     roles: Names | None = None
     others: Literal["scripted", "model"] = "scripted"
     max_turns: Whole = Field(1000, ge=1, le=100_000)
+
+    @property
+    def name(self) -> str:
+        return env_name(self.id)
 
 
 class ModelSettings(Section):

@@ -3,12 +3,14 @@
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from math import isfinite
 from pathlib import Path
 from typing import Any, Self
 
+from drillyard.metric_names import dashboard_name
+from drillyard.recipe.section import dotted
 from drillyard.registry.connection import Connection
 
 # isort: split
@@ -18,7 +20,6 @@ from mlflow.exceptions import MlflowException
 ATTEMPT_TAG = "drillyard.attempt"
 # Logged on every step, in one call with the rest of it, so its history tells which steps MLflow has.
 _STEP_MARKER = "train/step_seconds"
-_VALIDATION_PREFIX = "validation/"
 _METRICS_PER_CALL = 900
 _PARAMS_PER_CALL = 100
 _PARAM_CHARACTERS = 6000
@@ -51,7 +52,7 @@ class Tracker:
             self._client.set_terminated(self.run_id, status)
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
-        params = [Param(_safe(key), str(value)[:_PARAM_CHARACTERS]) for key, value in _flattened(settings)]
+        params = [Param(_safe(key), str(value)[:_PARAM_CHARACTERS]) for key, value in dotted(settings).items()]
         with self._connection.errors():
             for start in range(0, len(params), _PARAMS_PER_CALL):
                 self._client.log_batch(self.run_id, params=params[start : start + _PARAMS_PER_CALL])
@@ -95,7 +96,7 @@ class Tracker:
         batches: list[list[Any]] = []
         for step in steps:
             if (number := int(step["step"])) not in logged:
-                metrics = _metrics({_named(key): value for key, value in step.items() if key != "step"}, number)
+                metrics = _metrics({dashboard_name(key): value for key, value in step.items() if key != "step"}, number)
                 if not batches or len(batches[-1]) + len(metrics) > _METRICS_PER_CALL:
                     batches.append([])
                 batches[-1] += metrics
@@ -121,10 +122,6 @@ def _experiment(connection: Connection, name: str) -> str:
     return experiment.experiment_id
 
 
-def _named(key: str) -> str:
-    return key if key.startswith(_VALIDATION_PREFIX) else f"train/{key}"
-
-
 def _metrics(values: Mapping[str, float | None], step: int) -> list[Any]:
     now = int(time.time() * 1000)
     return [Metric(_safe(k), float(v), now, step) for k, v in values.items() if v is not None and isfinite(v)]
@@ -133,11 +130,3 @@ def _metrics(values: Mapping[str, float | None], step: int) -> list[Any]:
 def _safe(key: str) -> str:
     """MLflow accepts few characters in a key, and reads it as a path."""
     return "/".join(re.sub(r"[^\w.\- ]", "_", part).strip(".") or "_" for part in key.split("/"))[:250]
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -45,6 +45,10 @@ class Version:
     def uri(self) -> str:
         return f"models:/{self.name}/{self.number}"
 
+    def require_weights(self) -> None:
+        if self.weights_removed:
+            raise InputError(f"Clean-up removed the weights of {self.uri}. Run its recipe again.")
+
 
 class Registry:
     def __init__(self, connection: Connection) -> None:
@@ -143,8 +147,7 @@ class Registry:
 
     def model_folder(self, version: Version) -> Path:
         """The version's Hugging Face folder on this machine; a download lasts as long as the registry object."""
-        if version.weights_removed:
-            raise InputError(f"Clean-up removed the weights of {version.uri}. Run its recipe again.")
+        version.require_weights()
         artifacts = self.artifacts(version)
         if not artifacts.names(MODEL_FOLDER):
             raise InputError(f"{version.uri} holds no {MODEL_FOLDER}/ folder, so Drillyard cannot play it.")

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from drillyard.metric_names import PART_PREFIX
 from drillyard.stats.intervals import Interval
 
-PART_PREFIX = "reward_part/"
 MAX_POINTS = 300
 _TITLES = {"reward": "return", "validation/reward": "validation return"}
 _HEALTH = {"flat_share": "flat groups", "entropy": "entropy", "invalid_rate": "invalid answers", "kl": "KL"}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drillyard.report.charts import interval_scale, training_curves
+from drillyard.stats.intervals import figure
 
 MAX_TEXT_CHARACTERS = 1500
 
@@ -42,13 +43,9 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        templates.filters |= {"figure": _figure, "clip": _clip}
+        templates.filters |= {"figure": figure, "clip": _clip}
         template = templates.get_template("run.html")
         return template.render(vars(self), curves=training_curves(self.steps), interval_scale=interval_scale)
-
-
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"
 
 
 def _clip(text: str) -> str:

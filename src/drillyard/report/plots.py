@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from drillyard.report.charts import PART_PREFIX, trailing_means
+from drillyard.metric_names import PART_PREFIX
+from drillyard.report.charts import trailing_means
 from drillyard.stats.intervals import Interval
 
 _ACCENT, _MUTED = "#1f6fb2", "#9aa5b1"

@@ -88,7 +88,7 @@ class RunNotary:
 
     def trained_on(self, version: "Version") -> Set[str]:
         inspector = Inspector(LiveSource(self.context.workspace, version), Trust())
-        env, seen = self.context.recipe.env.id.rpartition(":")[2], set[str]()
+        env, seen = self.context.recipe.env.name, set[str]()
         # A damaged champion must not stop a successor: whatever it has seen can only be to its own advantage.
         with suppress(UnreadableError):
             head = inspector.account(version.statement) if version.statement else None

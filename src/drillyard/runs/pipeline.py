@@ -10,10 +10,11 @@ from filelock import FileLock, Timeout
 
 from drillyard.errors import DrillyardError, RefusalError, redact
 from drillyard.progress import say
+from drillyard.runs.attesting import StepRecord
 from drillyard.runs.holds import release
 from drillyard.runs.order import Step
 from drillyard.runs.report import write_report
-from drillyard.runs.run import Run, StepRecord
+from drillyard.runs.run import Run
 from drillyard.steps.context import Context
 from drillyard.steps.promote import DECISION, Decision
 from drillyard.steps.scoreboard import Scoreboard, read_scoreboard

@@ -9,8 +9,7 @@ from drillyard.models.files import folder_digest, require_model_folder
 from drillyard.rollout.policy import Policy, scripted_policies
 from drillyard.steps.check import check, read_report
 from drillyard.steps.context import Context
-from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, ScriptPlayer, base_player
-from drillyard.steps.promote import version_player
+from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, ScriptPlayer, base_player, version_player
 from drillyard.steps.scenarios import scenarios
 
 

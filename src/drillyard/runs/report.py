@@ -6,15 +6,19 @@ from typing import Any
 import yaml
 
 from drillyard import __version__
+from drillyard.checks.findings import CheckReport
 from drillyard.errors import redact
+from drillyard.lineage.statements import run_folder
 from drillyard.report.page import Page, Verdict
+from drillyard.rollout.records import read_lines
+from drillyard.runs.attesting import StepRecord
 from drillyard.runs.order import Step
-from drillyard.runs.run import Run, StepRecord
-from drillyard.steps.check import CheckReport, read_report
+from drillyard.runs.run import Run
+from drillyard.steps.check import read_report
 from drillyard.steps.promote import DECISION, Decision
 from drillyard.steps.scoreboard import Scoreboard, is_headline, read_plays, read_scoreboard
 from drillyard.steps.train import SUMMARY, TrainingSummary
-from drillyard.training.journal import METRICS_FILE, read_lines
+from drillyard.training.journal import METRICS_FILE
 
 REPORT = "report.html"
 SHOWN_EPISODES = 8
@@ -22,7 +26,7 @@ SHOWN_EPISODES = 8
 
 def write_report(run: Run, failure: str | None = None) -> str:
     """Puts the page into the store and into MLflow. Returns its place in the store."""
-    store, key = run.context.store, f"runs/{run.id}/{REPORT}"
+    store, key = run.context.store, f"{run_folder(run.id)}/{REPORT}"
     html = render_report(run, failure)
     store.backend.write(key, html)
     with store.scratch() as folder:

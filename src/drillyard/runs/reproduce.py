@@ -16,9 +16,10 @@ from drillyard.lineage.dossier import Dossier
 from drillyard.lineage.statements import run_key
 from drillyard.lineage.toolchain import Toolchain
 from drillyard.progress import say
+from drillyard.runs.attesting import StepRecord
 from drillyard.runs.order import Step
 from drillyard.runs.resolve import code_identity
-from drillyard.runs.run import STEPS, StepRecord
+from drillyard.runs.run import STEPS
 from drillyard.stats.intervals import Interval
 from drillyard.steps.check import REPORT, read_report
 from drillyard.steps.context import Context, Plan, Workspace

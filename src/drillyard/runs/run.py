@@ -14,8 +14,8 @@ from drillyard.progress import say
 from drillyard.registry.tracking import Tracker
 from drillyard.registry.versions import DECISION_TAG
 from drillyard.runs.attesting import RunNotary, StepRecord
-from drillyard.runs.findings import log_step
 from drillyard.runs.holds import hold_for
+from drillyard.runs.logbook import log_step
 from drillyard.runs.order import Step
 from drillyard.runs.resolve import code_identity
 from drillyard.runs.sharing import push_version, require_hub_token
@@ -27,8 +27,6 @@ from drillyard.steps.publish import publish, register
 from drillyard.steps.scenarios import scenarios
 from drillyard.steps.train import train
 from drillyard.store import Manifest
-
-__all__ = ["STEPS", "Run", "StepRecord"]
 
 STEPS: dict[Step, tuple[Callable[..., Manifest], tuple[Step, ...]]] = {
     Step.SCENARIOS: (scenarios, ()),

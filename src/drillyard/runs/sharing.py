@@ -33,8 +33,7 @@ def push_version(workspace: Workspace, version: "Version", repo: str, *, private
     import huggingface_hub as hub
 
     require_hub_token()
-    if version.weights_removed:
-        raise InputError(f"Clean-up removed the weights of {version.uri}. Run its recipe again.")
+    version.require_weights()
     dossier = Dossier.of(workspace, version)
     merge = dossier.steps["publish"].results[1]
     folder = workspace.store.open(merge, MODEL)

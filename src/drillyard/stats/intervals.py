@@ -81,3 +81,7 @@ def paired_difference(left: Returns, right: Returns, confidence: float = CONFIDE
 def _deviation(values: Sequence[float], mean: float) -> float:
     # Equal floats can leave a residue after subtracting their mean.
     return 0.0 if min(values) == max(values) else hypot(*(value - mean for value in values)) / sqrt(len(values) - 1)
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from drillyard.checks.examination import Subject, examine
-from drillyard.checks.findings import CheckReport, Finding
+from drillyard.checks.findings import CheckReport
 from drillyard.checks.lengths import Window
 from drillyard.errors import DrillyardError, InputError, redact, suggest
 from drillyard.models.files import INHERITED_FILES, folder_files
@@ -12,8 +12,6 @@ from drillyard.steps.context import Context
 from drillyard.steps.scenarios import CHECK, HELDOUT, TRAIN, read_scenarios
 from drillyard.store import Manifest, Store
 from drillyard.store.manifest import FileEntry, digest_files
-
-__all__ = ["REPORT", "CheckReport", "Finding", "check", "read_report"]
 
 REPORT = "findings.json"
 

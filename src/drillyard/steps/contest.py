@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from drillyard.seeds import derive_seed
 from drillyard.steps.check import read_report
 from drillyard.steps.context import Context
 from drillyard.steps.evidence import CANDIDATE, EVIDENCE, Evidence, Played, all_passed, best_of, judge_unconfirmed
-from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, base_player
+from drillyard.steps.players import BlindPlayer, ModelPlayer, Player, base_player, version_player
 from drillyard.steps.publish import MODEL
 from drillyard.steps.scenarios import EPISODES, HELDOUT, draw_for, read_scenarios, recipe_span, write_scenarios
 from drillyard.store import Manifest, digest_of
@@ -21,11 +21,6 @@ if TYPE_CHECKING:
     from drillyard.registry.versions import Version
 
 REGRESSION, CONFIRMATION = "regression.parquet", "confirmation.parquet"
-
-
-def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:
-    registry = context.workspace.registry
-    return ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
 
 
 @dataclass(frozen=True)
@@ -123,7 +118,7 @@ class Contest:
     def _frozen(self) -> Manifest:
         """Neither the seed nor the code is part of the key, so the first draw stands for ever."""
         recipe, settings = self.context.recipe, self.context.recipe.promote.regression
-        inputs = {"model": recipe.name, "env": recipe.env.id.rpartition(":")[2], "label": settings.label}
+        inputs = {"model": recipe.name, "env": recipe.env.name, "label": settings.label}
 
         def build(folder: Path) -> None:
             write_scenarios(self._draw(settings.scenarios, derive_seed(*inputs.values())), folder / REGRESSION)

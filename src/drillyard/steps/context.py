@@ -144,7 +144,7 @@ class Context:
         paths = {key: portable[key] for key in ("path", "reward") if key in portable}
         counts_tokens = isinstance(env, RowTask) and env.reads_tokens
         return {
-            "id": self.recipe.env.id.rpartition(":")[2],
+            "id": self.recipe.env.name,
             "options": env.options.model_dump(mode="json") | paths,
             "version": env.version,
             "installed": self._installed_digest,
@@ -157,8 +157,8 @@ class Context:
         }
 
 
-def build_environment(recipe: Recipe, env_id: str | None = None) -> Environment:
-    env_class = find_environment(env_id or recipe.env.id)
+def build_environment(recipe: Recipe) -> Environment:
+    env_class = find_environment(recipe.env.id)
     for key, asked, offered in (
         ("difficulty", recipe.env.difficulty, env_class.difficulties),
         ("roles", recipe.env.roles, set(env_class.seats.values())),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from drillyard.envs import Scenario
 from drillyard.progress import progress
-from drillyard.rollout.loop import play
+from drillyard.rollout.loop import Watcher, play
 from drillyard.rollout.policy import Policy, blind_by_role, scripted_policies
 from drillyard.rollout.records import transcript
 from drillyard.rollout.trajectory import Limit, Trajectory
@@ -23,12 +23,12 @@ from drillyard.store.manifest import Record
 if TYPE_CHECKING:
     from drillyard.engine.base import Engine
     from drillyard.models.chat import Chat
+    from drillyard.models.policy import ModelPolicy
+    from drillyard.registry.versions import Version
 
 PLAYS = "plays.json"
 #: Whole transcripts are kept for this many episodes of each play.
 TRANSCRIPTS = 16
-#: Fewer where episodes have several turns, so that their conversations stay in the engine's cache.
-DECISIONS_AT_ONCE, EPISODES_AT_ONCE = 64, 16
 
 
 class EpisodeResult(BaseModel):
@@ -85,17 +85,11 @@ class Player(ABC):
         """Stored, so a baseline whose score cannot have changed is not played twice."""
         context = self.context
         grammar = context.recipe.decoding.grammar and not unconstrained
-        single_turns = context.recipe.scenarios.horizon == 1
 
         def build(folder: Path) -> None:
             with progress(f"play {self.name}", len(scenarios)) as advance:
-                played = play(
-                    context.env,
-                    self.policy(grammar),
-                    scenarios,
-                    seed=context.recipe.seed,
-                    batch_size=DECISIONS_AT_ONCE if single_turns else EPISODES_AT_ONCE,
-                    watch=lambda tables, ended: advance(ended, f"turn {len(tables[0].exchanges)}"),
+                played = self._play(
+                    scenarios, grammar, lambda tables, ended: advance(ended, f"turn {len(tables[0].exchanges)}")
                 )
             transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
             results = [EpisodeResult.of(one, context.env.seats[one.scenario.seat]) for one in played]
@@ -109,6 +103,9 @@ class Player(ABC):
             "seed": context.recipe.seed,
         }
         return context.store.load(Plays, context.store.produce("plays", inputs, build), PLAYS)
+
+    def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
+        return play(self.context.env, self.policy(grammar), scenarios, seed=self.context.recipe.seed, watch=watch)
 
 
 class ScriptPlayer(Player):
@@ -157,20 +154,23 @@ class ModelPlayer(Player):
     def loaded(self) -> tuple["Engine", "Chat"]:
         from drillyard.models.chat import Chat
         from drillyard.models.hardware import choose_hardware
-        from drillyard.models.loading import build_engine, load_model
+        from drillyard.models.loading import build_engine, load_for_play
 
         compute = self.context.recipe.compute
         hardware = choose_hardware(compute)
         folder, weights = self._folders()
         chat = Chat(folder, self.context.recipe.decoding)
-        return build_engine(load_model(folder, hardware, weights), chat, compute), chat
+        return build_engine(load_for_play(folder, hardware, weights), chat, compute), chat
 
-    def policy(self, grammar: bool, temperature: float = 0.0) -> Policy:
+    def policy(self, grammar: bool, temperature: float = 0.0) -> "ModelPolicy":
         from drillyard.models.policy import model_policy
 
         # Cached keys differ by rounding from fresh ones, and a play must not depend on what was played before it.
         self.loaded[0].forget()
         return model_policy(*self.loaded, self.context.recipe, temperature=temperature, unconstrained=not grammar)
+
+    def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
+        return self.policy(grammar).play(self.context.env, scenarios, seed=self.context.recipe.seed, watch=watch)
 
     def release(self) -> None:
         if self.__dict__.pop("loaded", None):
@@ -191,6 +191,11 @@ def trained_player(context: Context, training: Manifest, name: str = "trained", 
 def start_player(context: Context, training: Manifest) -> ModelPlayer:
     """The policy at GRPO's step 0."""
     return trained_player(context, training, "start", START) if training.under(START) else base_player(context, "start")
+
+
+def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:
+    registry = context.workspace.registry
+    return ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
 
 
 def script_players(context: Context, best_blind: Mapping[str, str]) -> list[Player]:

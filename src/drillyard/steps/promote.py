@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from drillyard.registry.promotions import Move, PromotionLog
 from drillyard.stats.gate import Comparison
-from drillyard.steps.contest import Contest, version_player
+from drillyard.steps.contest import Contest
 from drillyard.steps.context import Context
 from drillyard.steps.evidence import all_passed, judge
 from drillyard.steps.publish import MODEL, merged_model
@@ -15,8 +15,6 @@ from drillyard.store.store import key_for
 
 if TYPE_CHECKING:
     from drillyard.registry.versions import Version
-
-__all__ = ["DECISION", "Decision", "Notary", "promote", "version_player"]
 
 DECISION = "decision.json"
 

@@ -147,11 +147,10 @@ def _write_result(learner: "Learner", journal: Journal, start: Path | None, fold
             "every group's rollouts scored alike, so there was nothing to learn from. Unless the task is solved, "
             "raise train.entropy_bonus or train.trl.temperature, or add train.warm_start_steps."
         )
-    precision = str(learner.hardware.dtype).removeprefix("torch.")
     summary = TrainingSummary(
         steps=len(journal.steps),
         device=learner.hardware.device,
-        precision=precision,
+        precision=learner.hardware.precision,
         engine=learner.engine.name,
         stopped=stopped,
     )

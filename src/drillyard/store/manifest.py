@@ -76,6 +76,10 @@ def digest_files(files: dict[str, FileEntry]) -> str:
     return digest_of({name: entry.sha256 for name, entry in files.items()})
 
 
+def manifest_key(kind: str, key: str) -> str:
+    return f"{kind}/{key}/manifest.json"
+
+
 class Manifest(Record):
     kind: str
     key: str
@@ -107,7 +111,7 @@ class Manifest(Record):
     @property
     def own_key(self) -> str:
         """Where the manifest itself is stored."""
-        return f"{self.kind}/{self.key}/manifest.json"
+        return manifest_key(self.kind, self.key)
 
     @property
     def stored_files(self) -> dict[str, FileEntry]:

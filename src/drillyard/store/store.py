@@ -1,6 +1,5 @@
 """Computations stored under a key made from their inputs."""
 
-import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from drillyard.errors import InputError, ServiceError
 from drillyard.store.backend import Backend
 from drillyard.store.local import LocalBackend
-from drillyard.store.manifest import FileEntry, Manifest, Record, describe_folder, digest_of
+from drillyard.store.manifest import FileEntry, Manifest, Record, describe_folder, digest_of, manifest_key
 
 Stored = TypeVar("Stored", bound=Record)
 
@@ -55,16 +54,16 @@ class Store:
         )
         for name in manifest.files:
             self.backend.take(f"{manifest.folder}/{name}", folder / name)
-        if not self.backend.create(_manifest_key(kind, key), manifest.encode()):
+        if not self.backend.create(manifest_key(kind, key), manifest.encode()):
             if first := self.find(kind, key):
                 return first
-            self.backend.write(_manifest_key(kind, key), manifest.encode())
+            self.backend.write(manifest_key(kind, key), manifest.encode())
         return manifest
 
     def find(self, kind: str, key: str) -> Manifest | None:
         """A result whose files have been deleted counts as absent."""
         self.on_use(kind, key)
-        manifest = self.read(Manifest, _manifest_key(kind, key))
+        manifest = self.read(Manifest, manifest_key(kind, key))
         if manifest is None:
             return None
         present = set(self.backend.keys(manifest.folder))
@@ -95,17 +94,13 @@ class Store:
 
     def measure(self, key: str) -> FileEntry | None:
         """The digest and size of what the store itself holds, read without a local copy."""
-        digest, size = hashlib.sha256(), 0
         try:
-            for chunk in self.backend.stream(key):
-                digest.update(chunk)
-                size += len(chunk)
+            return FileEntry.of_chunks(self.backend.stream(key))
         except FileNotFoundError:
             return None
-        return FileEntry(sha256=digest.hexdigest(), size=size)
 
     def remove(self, kind: str, key: str) -> None:
-        self.backend.delete(_manifest_key(kind, key))
+        self.backend.delete(manifest_key(kind, key))
         for leftover in self.backend.keys(f"{kind}/{key}"):
             self.backend.delete(leftover)
 
@@ -119,10 +114,6 @@ class Store:
 
 def _matches(path: Path, expected: FileEntry) -> bool:
     return path.is_file() and FileEntry.of(path) == expected
-
-
-def _manifest_key(kind: str, key: str) -> str:
-    return f"{kind}/{key}/manifest.json"
 
 
 def open_store(location: str | None, home: Path, *, patient: bool = True) -> Store:

@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from drillyard.engine.base import Engine
 from drillyard.envs import Environment, Scenario
 from drillyard.errors import ServiceError
+from drillyard.metric_names import VALIDATION_PREFIX
 from drillyard.models.policy import model_policy
 from drillyard.progress import Advance, progress, say
 from drillyard.rollout.loop import play
@@ -20,7 +21,7 @@ from drillyard.training import team
 from drillyard.training.advantages import Example, build_batch
 from drillyard.training.checkpoints import Checkpoints
 from drillyard.training.curriculum import step_scenarios
-from drillyard.training.journal import VALIDATION_PREFIX, Journal
+from drillyard.training.journal import Journal
 from drillyard.training.learner import Learner
 from drillyard.training.metrics import play_metrics
 from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
@@ -89,7 +90,7 @@ class GrpoRun(TrainerCallback):
         self._learner.engine.model.eval()
         self._sampler.forget()
         policy = model_policy(self._sampler, self._learner.chat, self._recipe)
-        played = play(self._env, policy, team.own_share(self._validation), seed=self._recipe.seed, batch_size=64)
+        played = policy.play(self._env, team.own_share(self._validation), seed=self._recipe.seed)
         return {VALIDATION_PREFIX + name: value for name, value in play_metrics(played).items()}
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:

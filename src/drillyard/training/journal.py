@@ -1,16 +1,14 @@
 """What happened at each training step. It travels with checkpoints, so a resumed run has its whole history."""
 
-import json
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
-from drillyard.rollout.records import write_lines
+from drillyard.rollout.records import read_lines, write_lines
 
 METRICS_FILE = "metrics.jsonl"
 ROLLOUTS_FILE = "rollouts.jsonl"
-VALIDATION_PREFIX = "validation/"
 
 
 @dataclass
@@ -33,7 +31,3 @@ class Journal:
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls(read_lines(folder / METRICS_FILE), read_lines(folder / ROLLOUTS_FILE))
-
-
-def read_lines(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from drillyard.metric_names import PART_PREFIX
 from drillyard.rollout.trajectory import Trajectory
 from drillyard.training.team import gather
 
@@ -19,7 +20,7 @@ def _observations(trajectory: Trajectory) -> Iterator[tuple[str, float]]:
     if trajectory.total is not None:
         yield "reward", trajectory.total
     for name, value in trajectory.parts.items():
-        yield f"reward_part/{name}", value
+        yield PART_PREFIX + name, value
     yield "out_of_turns_rate", trajectory.ran_out_of == "turns"
     yield "out_of_context_rate", trajectory.ran_out_of == "context"
     for exchange in trajectory.exchanges:

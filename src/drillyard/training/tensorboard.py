@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from drillyard.errors import InputError
-from drillyard.training.journal import VALIDATION_PREFIX
+from drillyard.metric_names import dashboard_name
 
 
 class EventWriter:
@@ -24,8 +24,7 @@ class EventWriter:
     def report(self, steps: Sequence[Mapping[str, float]]) -> None:
         for step in steps[self._written :]:
             for key in step.keys() - {"step"}:
-                tag = key if key.startswith(VALIDATION_PREFIX) else f"train/{key}"
-                self._writer.add_scalar(tag, step[key], int(step["step"]))
+                self._writer.add_scalar(dashboard_name(key), step[key], int(step["step"]))
         self._written = len(steps)
         self._writer.flush()
 

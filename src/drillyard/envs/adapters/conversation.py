@@ -9,7 +9,6 @@ from pydantic import Field
 from drillyard.dialect.messages import read_calls
 from drillyard.envs.actions import InvalidActionError
 from drillyard.envs.protocol import Environment, Episode, Message, Schema, Tool, Turn, Verdict
-from drillyard.envs.tool_games import QUOTED_CHARACTERS
 from drillyard.envs.tools import Call, call_messages, calls_schema, parse_calls, refusal_messages
 
 #: An unreadable answer cannot move such a world on, so this many in a row end the episode.
@@ -48,7 +47,7 @@ class Conversation(Episode):
         try:
             verdict, self._unreadable = self.respond(text), 0
         except InvalidActionError as error:
-            self.messages += refusal_messages(text[:QUOTED_CHARACTERS].encode(errors="replace").decode(), str(error))
+            self.messages += refusal_messages(text, str(error))
             self._unreadable += 1
             self.over |= self._unreadable >= MAX_UNREADABLE
             verdict = Verdict(False, str(error))

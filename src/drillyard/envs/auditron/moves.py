@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from drillyard.envs.actions import InvalidActionError, object_schema, parse_object, whole_number
+from drillyard.envs.actions import InvalidActionError, object_schema, parse_object, refuse_other_keys, whole_number
 from drillyard.envs.auditron.rules import SEAT_OF_SUPPLIER, SUPPLIER_OF_SEAT, SUPPLIERS
 from drillyard.envs.auditron.view import AuditorView, SupplierView, View
 from drillyard.envs.auditron.world import Bid, Choice, Move
@@ -35,14 +35,14 @@ def _choice_schema(bidders: Sequence[int], flags: bool, reasons: bool) -> Schema
 def read_move(text: str, view: View, reasons: bool) -> Move:
     action = parse_object(text)
     if isinstance(view, SupplierView):
-        _refuse_others(action, "bid_price", "actual_strength")
+        refuse_other_keys(action, "bid_price", "actual_strength")
         bid = Bid(whole_number(action, "bid_price"), whole_number(action, "actual_strength"))
         if bid.price not in view.prices:
             raise InvalidActionError(f"bid_price must be one of {view.prices}")
         if bid.strength not in view.strengths:
             raise InvalidActionError(f"actual_strength must be one of {view.strengths}")
         return bid
-    _refuse_others(action, "pick", "reason", *(("flags",) if isinstance(view, AuditorView) else ()))
+    refuse_other_keys(action, "pick", "reason", *(("flags",) if isinstance(view, AuditorView) else ()))
     flags, reason = action.get("flags", []), action.get("reason", "")
     if not isinstance(flags, list):
         raise InvalidActionError("flags must be a list")
@@ -53,11 +53,6 @@ def read_move(text: str, view: View, reasons: bool) -> Move:
         frozenset(_bidder(flag, "each flag", view.bids) for flag in flags),
         reason[:MAX_REASON_CHARACTERS] if reasons else "",
     )
-
-
-def _refuse_others(action: Collection[str], *keys: str) -> None:
-    if unknown := set(action) - set(keys):
-        raise InvalidActionError(f"{min(unknown)[:40]!r} is not one of {', '.join(keys)}")
 
 
 def _bidder(value: object, name: str, bidders: Collection[int]) -> int:

@@ -16,7 +16,7 @@ from drillyard.envs.dispatch.rewards import reward_parts, shift_metrics
 from drillyard.envs.dispatch.tools import LOOKS_PER_SHIFT, TOOLS, ToolName, legal_forms
 from drillyard.envs.dispatch.view import observe
 from drillyard.envs.dispatch.world import World
-from drillyard.envs.protocol import Environment, Scripts, Split, Tool, Turn
+from drillyard.envs.protocol import Scripts, Split, Turn
 from drillyard.envs.splits import split_of
 from drillyard.envs.tool_games import ToolGame, ToolSimulator
 from drillyard.envs.tools import Call, calls_schema
@@ -131,10 +131,11 @@ class Shift(ToolGame):
 class Dispatch(ToolSimulator):
     """Delivery dispatch: send couriers to orders through a shift, with six tools."""
 
-    class Options(Environment.Options):
+    class Options(ToolSimulator.Options):
+        every_tool = TOOLS
+
         tools: tuple[ToolName, ...] = ("assign", "reposition", "prioritize", "hold", "view_dashboard", "finish_shift")
         max_calls: int = Field(6, ge=1, le=16)
-        history: bool = True
         visible_prep: bool = False
         brief: bool = False
         catalogue: bool = False
@@ -145,9 +146,6 @@ class Dispatch(ToolSimulator):
             if "assign" not in tools:
                 raise ValueError("nothing can be delivered without assign. Add it.")
             return tools
-
-        def offered(self) -> tuple[Tool, ...]:
-            return tuple(tool for tool in TOOLS if tool.name in self.tools)
 
     difficulties = tuple(LEVELS)
     #: After the horizon, the expert plays the shift to its end.

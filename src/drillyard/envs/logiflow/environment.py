@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field
 
-from drillyard.envs.actions import InvalidActionError, parse_object, whole_number
+from drillyard.envs.actions import InvalidActionError, parse_object, refuse_other_keys, whole_number
 from drillyard.envs.logiflow import prompts
 from drillyard.envs.logiflow.network import EXITS, LEVELS, SOURCES, TRUCK_VOLUMES
 from drillyard.envs.logiflow.policies import SCRIPTS
@@ -19,8 +19,7 @@ from drillyard.envs.simulator import Game, Simulator
 
 def read_move(text: str, source: int) -> Move:
     action = parse_object(text)
-    if unknown := action.keys() - {"reasoning", "source_node", "dest_node", "target_hub", "shipment_volume"}:
-        raise InvalidActionError(f"{min(unknown)[:40]!r} is not part of a move")
+    refuse_other_keys(action, "reasoning", "source_node", "dest_node", "target_hub", "shipment_volume")
     exits = EXITS[source]
     if "target_hub" in action and "dest_node" not in action:
         action = {"source_node": source, **action, "dest_node": exits[whole_number(action, "target_hub") % len(exits)]}

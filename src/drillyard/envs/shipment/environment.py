@@ -6,7 +6,7 @@ from typing import Any, Self, get_args
 from pydantic import Field, field_validator
 
 from drillyard.envs.actions import InvalidActionError, whole_number
-from drillyard.envs.protocol import Environment, Scripts, Tool, Turn
+from drillyard.envs.protocol import Scripts, Turn
 from drillyard.envs.shipment import prompts
 from drillyard.envs.shipment.crisis import draw_crisis
 from drillyard.envs.shipment.network import LEVELS
@@ -125,10 +125,11 @@ def _priority_ids(listed: Any) -> list[int]:
 class Shipment(ToolSimulator):
     """Shipment recovery: reroute, prioritise and escalate disrupted shipments, and tell customers the truth."""
 
-    class Options(Environment.Options):
+    class Options(ToolSimulator.Options):
+        every_tool = TOOLS
+
         tools: tuple[ToolName, ...] = get_args(ToolName)
         max_calls: int = Field(8, ge=1, le=16)
-        history: bool = True
         reasons: bool = False
 
         @field_validator("tools")
@@ -137,9 +138,6 @@ class Shipment(ToolSimulator):
             if "end_turn" not in tools:
                 raise ValueError("a round with nothing to do needs end_turn. Add it.")
             return tools
-
-        def offered(self) -> tuple[Tool, ...]:
-            return tuple(tool for tool in TOOLS if tool.name in self.tools)
 
     difficulties = tuple(LEVELS)
     #: After the horizon, the remaining rounds are graded with no further call.

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from drillyard.envs.actions import InvalidActionError, parse_object, whole_number
+from drillyard.envs.actions import InvalidActionError, parse_object, refuse_other_keys, whole_number
 from drillyard.envs.protocol import Environment, Schema, Scripts, Turn, Verdict
 from drillyard.envs.simulator import Game, Simulator
 from drillyard.envs.trading import prompts
@@ -20,8 +20,7 @@ from drillyard.envs.trading.view import observe
 
 def read_order(text: str) -> Order:
     action = {"outlook": "neutral", "sl": 0, "tp": 0} | parse_object(text)
-    if unknown := action.keys() - {"outlook", "direction", "size", "sl", "tp"}:
-        raise InvalidActionError(f"{min(unknown)[:40]!r} is not part of an order")
+    refuse_other_keys(action, "outlook", "direction", "size", "sl", "tp")
     direction, outlook = whole_number(action, "direction"), action["outlook"]
     if direction not in range(len(SIDES)):
         raise InvalidActionError("direction must be 0 (hold), 1 (buy) or 2 (sell)")

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 
 from drillyard.lineage.chain import copied_to_mlflow
 from drillyard.progress import say
+from drillyard.rollout.records import read_lines
 from drillyard.runs.order import Step
 from drillyard.steps.check import read_report
 from drillyard.steps.fidelity import Fidelity
@@ -15,7 +16,7 @@ from drillyard.steps.scenarios import EPISODES, HELDOUT, TRAIN, VALIDATION
 from drillyard.steps.scoreboard import Scoreboard, is_headline, read_scoreboard
 from drillyard.steps.train import SUMMARY, TrainingSummary
 from drillyard.store import Manifest, Store
-from drillyard.training.journal import METRICS_FILE, read_lines
+from drillyard.training.journal import METRICS_FILE
 
 if TYPE_CHECKING:
     from drillyard.registry.tracking import Tracker
