@@ -4,10 +4,13 @@ import resource
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
+
+from drillyard.rollout.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,20 @@ class Timing:
     completion_tokens: float
     flat_share: float
     peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    seconds: float
+    tokens: int
+    #: Of each episode.
+    answers: list[list[str]]
+
+    @classmethod
+    def of(cls, play: Callable[[], Sequence[Trajectory]], model: Any) -> Self:
+        meter, started = TokenMeter(model), time.perf_counter()
+        answers = [[exchange.answer.text for exchange in one.exchanges] for one in play()]
+        return cls(time.perf_counter() - started, meter.step(0, 0).sampled_tokens, answers)
 
 
 class TokenMeter:
@@ -54,7 +71,7 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
     """The best floating-point operations a second, over a few large products."""
     size = 8192 if device == "cuda" else 1024
     matrix, times = torch.randn(size, size, device=device).to(dtype), []
-    for _ in range(20):
+    for _ in range(100):
         started = time.perf_counter()
         (matrix @ matrix.T)[0, 0].item()
         times.append(time.perf_counter() - started)

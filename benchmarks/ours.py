@@ -1,46 +1,51 @@
 """Drillyard on a workload."""
 
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from measures import Timing, TokenMeter, peak_bytes
+from measures import Evaluation, Timing, TokenMeter, peak_bytes
 from workloads import Workload
 
+from drillyard.models.chat import Chat
+from drillyard.models.hardware import choose_hardware
+from drillyard.models.loading import build_engine, load_for_play
 from drillyard.models.policy import model_policy
-from drillyard.rollout.loop import play
-from drillyard.steps.players import DECISIONS_AT_ONCE, EPISODES_AT_ONCE
 from drillyard.store import open_store
 from drillyard.training.checkpoints import Checkpoints
 from drillyard.training.grpo import GrpoRun
 from drillyard.training.learner import Learner
 
 
-def train(workload: Workload, *overrides: str) -> Timing:
-    env, scenarios = workload.task()
-    recipe, steps = workload.recipe(*overrides, "train.logged_rollouts=64"), []
-    with tempfile.TemporaryDirectory() as folder, Learner(recipe, workload.base(), workload.adapter) as learner:
+def train(workload: Workload, steps: int) -> Timing:
+    with Learner(workload.recipe(), workload.base(), workload.adapter) as learner:
         meter = TokenMeter(learner.engine.model)
+        _train(learner, meter, workload.shortened(2), 1)
+        return _train(learner, meter, workload, steps)
 
-        def report(done: Sequence[dict[str, float]]) -> None:
-            steps.append(meter.step(done[-1]["step_seconds"], done[-1]["sample_seconds"]))
 
+def _train(learner: Learner, meter: TokenMeter, workload: Workload, steps: int) -> Timing:
+    learner.recipe, measured = workload.but(f"train.steps={steps}", "train.logged_rollouts=64").recipe(), []
+
+    def report(done: Sequence[dict[str, float]]) -> None:
+        measured.append(meter.step(done[-1]["step_seconds"], done[-1]["sample_seconds"]))
+
+    with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(open_store(None, Path(folder)), "unused")
-        journal = GrpoRun(learner, env, scenarios, checkpoints, report).train(Path(folder))
+        journal = GrpoRun(learner, *workload.task(), checkpoints, report).train(Path(folder))
     turns = fmean(len(rollout["turns"]) for rollout in journal.rollouts)
     tokens, flat = (fmean(step[key] for step in journal.steps) for key in ("completion_tokens", "flat_share"))
-    return Timing(steps, turns * tokens, flat, peak_bytes())
+    return Timing(measured, turns * tokens, flat, peak_bytes())
 
 
-def evaluate(workload: Workload, count: int) -> tuple[float, int]:
-    """Seconds, and the turns played."""
-    env, scenarios = workload.task(count + 2)
-    with Learner(workload.recipe(), workload.base(), workload.adapter) as learner:
-        policy = model_policy(learner.engine, learner.chat, learner.recipe)
-        play(env, policy, scenarios[count:], seed=0)
-        learner.engine.forget()
-        started, size = time.perf_counter(), DECISIONS_AT_ONCE if workload.name == "decisions" else EPISODES_AT_ONCE
-        played = play(env, policy, scenarios[:count], seed=0, batch_size=size)
-    return time.perf_counter() - started, sum(len(trajectory.exchanges) for trajectory in played)
+def evaluate(workload: Workload, count: int) -> Evaluation:
+    recipe, (env, scenarios) = workload.recipe(), workload.task(count + 2)
+    chat, model = (
+        Chat(workload.base(), recipe.decoding),
+        load_for_play(workload.base(), choose_hardware(recipe.compute), workload.adapter),
+    )
+    policy = model_policy(build_engine(model, chat, recipe.compute), chat, recipe)
+    policy.play(env, scenarios[count:], seed=0)
+    policy.engine.forget()
+    return Evaluation.of(lambda: policy.play(env, scenarios[:count], seed=0), model)

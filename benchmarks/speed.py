@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from math import ceil
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
@@ -28,8 +29,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def mean(timings: Sequence[Timing], field: str = "seconds") -> float:
-    """A process's first step also compiles kernels, and is left out."""
-    return fmean(getattr(step, field) for timing in timings for step in timing.steps[1:])
+    return fmean(getattr(step, field) for timing in timings for step in timing.steps)
 
 
 def peak(timings: Sequence[Timing]) -> int:
@@ -48,43 +48,55 @@ def show(label: str, timings: Sequence[Timing], rate: float) -> None:
 
 
 def best_micro_batch(workload: Workload, sizes: Sequence[int]) -> int:
-    steps = {size: stock.train(workload, 1, size, False).steps[0] for size in sizes}
+    """Tried on short steps: an update's cost for a token does not depend on their number."""
+    least = workload.recipe().train.scenarios_per_step
+    steps = {
+        size: stock.train(workload.shortened(size * ceil(least / size)), 1, size, False).steps[0] for size in sizes
+    }
     costs = {size: 1000 * (step.seconds - step.sampling_seconds) / step.updated_tokens for size, step in steps.items()}
-    print("Stock update by micro-batch:", ", ".join(f"{size}: {cost:.2f} ms a token" for size, cost in costs.items()))
+    print("Stock update by micro-batch:", ", ".join(f"{size}: {costs[size]:.2f} ms a token" for size in sizes))
     return min(costs, key=costs.__getitem__)
 
 
 def compare_steps(workload: Workload, options: argparse.Namespace, rate: float) -> None:
-    best = in_new_process(best_micro_batch, workload, options.micro_batches), options.continuous
+    sizes = options.micro_batches
+    size = in_new_process(best_micro_batch, workload, sizes) if len(sizes) > 1 else sizes[0]
     theirs, own = [], []
-    for _ in range(options.rounds):
-        theirs.append(in_new_process(stock.train, workload, options.steps + 1, *best))
-        own.append(in_new_process(ours.train, workload, f"train.steps={options.steps + 1}"))
+    for seed in range(options.rounds):
+        theirs.append(
+            in_new_process(stock.train, workload.but(f"seed={seed}"), options.steps, size, options.continuous)
+        )
+        own.append(in_new_process(ours.train, workload.but(f"seed={seed}"), options.steps))
     print(COLUMNS)
-    show(f"Stock TRL, micro-batch {best[0]}{', continuous' if best[1] else ''}", theirs, rate)
+    show(f"Stock TRL, micro-batch {size}{', continuous' if options.continuous else ''}", theirs, rate)
     show("Drillyard", own, rate)
-    print(f"{mean(theirs) / mean(own):.1f} times as fast, in {peak(own) / peak(theirs):.0%} of the memory.")
+    rounds = ", ".join(f"{mean([a]) / mean([b]):.1f}" for a, b in zip(theirs, own, strict=True))
+    print(f"{mean(theirs) / mean(own):.1f} times as fast ({rounds}), in {peak(own) / peak(theirs):.0%} of the memory.")
 
 
 def show_extras(workload: Workload, rate: float) -> None:
-    tenfold = f"train.scenarios_per_step={10 * workload.recipe().train.scenarios_per_step}"
+    recipe = workload.recipe()
     print(COLUMNS)
-    for label, overrides in {
-        "Drillyard": ["train.steps=6"],
-        "skipping flat groups": ["train.steps=6", "train.entropy_bonus=0"],
-        "with the grammar": ["train.steps=6", "decoding.grammar=true"],
-        "ten times the rollouts": ["train.steps=2", tenfold],
-    }.items():
-        show(label, [in_new_process(ours.train, workload, *overrides)], rate)
+    for label, steps, overrides in (
+        ("Drillyard", 5, []),
+        ("twice the token budget", 5, [f"compute.token_budget={2 * recipe.compute.token_budget}"]),
+        ("skipping flat groups", 5, ["train.entropy_bonus=0"]),
+        ("with the grammar", 5, ["decoding.grammar=true"]),
+        ("ten times the rollouts", 1, [f"train.scenarios_per_step={10 * recipe.train.scenarios_per_step}"]),
+    ):
+        show(label, [in_new_process(ours.train, workload.but(*overrides), steps)], rate)
 
 
 def compare_evaluation(workload: Workload) -> None:
     count = EVALUATED[workload.name]
-    theirs = {size: in_new_process(stock.evaluate, workload, count, size) for size in (16, 64)}
-    (seconds, turns), (own_seconds, own_turns) = min(theirs.values()), in_new_process(ours.evaluate, workload, count)
+    by_batch = {size: in_new_process(stock.evaluate, workload, count, size) for size in (8, 32)}
+    own = in_new_process(ours.evaluate, workload, count)
+    size, theirs = min(by_batch.items(), key=lambda pair: pair[1].seconds)
+    alike = sum(a == b for a, b in zip(own.answers, theirs.answers, strict=True))
     print(
-        f"Evaluating {count}: transformers {seconds:.1f} s for {turns} turns, Drillyard {own_seconds:.1f} s for "
-        f"{own_turns}; {seconds / own_seconds:.1f} times as fast."
+        f"Evaluating {count} episodes: transformers {theirs.seconds:.1f} s for {theirs.tokens:,} tokens in batches of "
+        f"{size}, Drillyard {own.seconds:.1f} s for {own.tokens:,}; {theirs.seconds / own.seconds:.1f} times as fast. "
+        f"{alike} episodes went alike."
     )
 
 

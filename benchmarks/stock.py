@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from measures import Timing, TokenMeter, peak_bytes
+from measures import Evaluation, Timing, TokenMeter, peak_bytes
 from tasks import Warehouse
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -26,6 +26,13 @@ from drillyard.training.curriculum import step_scenarios
 
 
 def train(workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:
+    model = load_model(workload.base(), choose_hardware(workload.recipe().compute), workload.adapter, trainable=True)
+    meter = TokenMeter(model)
+    _train(model, meter, workload.shortened(2), 1, 2, continuous)
+    return _train(model, meter, workload, steps, micro_batch, continuous)
+
+
+def _train(model: Any, meter: TokenMeter, workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:
     recipe, (env, scenarios) = workload.recipe(), workload.task()
     settings, hardware, uses_tools = recipe.train, choose_hardware(recipe.compute), workload.name == "episodes"
     count = settings.scenarios_per_step
@@ -41,8 +48,7 @@ def train(workload: Workload, steps: int, micro_batch: int, continuous: bool) ->
             episode.act(completion[0]["content"])
         return [sum(outcome.rewards["agent"].values()) for outcome in env.score(episodes)]
 
-    model = load_model(workload.base(), hardware, workload.adapter, trainable=True)
-    meter, measured, clock = TokenMeter(model), [], {}
+    measured, clock = [], {}
 
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
@@ -107,12 +113,10 @@ class Generating:
         return [self.chat.answer(request.turn, row) for request, row in zip(requests, rows, strict=True)]
 
 
-def evaluate(workload: Workload, count: int, batch_size: int) -> tuple[float, int]:
-    """Seconds, and the turns played. The adapter is merged first, which is the fastest way to generate."""
+def evaluate(workload: Workload, count: int, batch_size: int) -> Evaluation:
+    """The adapter is merged first, which is the fastest way to generate."""
     recipe, (env, scenarios) = workload.recipe(), workload.task(count + 2)
     model = load_model(workload.base(), choose_hardware(recipe.compute), workload.adapter).merge_and_unload()
     policy = Generating(model, Chat(workload.base(), recipe.decoding), recipe.train.max_new_tokens)
     play(env, policy, scenarios[count:], seed=0)
-    started = time.perf_counter()
-    played = play(env, policy, scenarios[:count], seed=0, batch_size=batch_size)
-    return time.perf_counter() - started, sum(len(trajectory.exchanges) for trajectory in played)
+    return Evaluation.of(lambda: play(env, policy, scenarios[:count], seed=0, batch_size=batch_size), model)

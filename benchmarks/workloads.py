@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
+from typing import Self
 
 from drillyard.envs import Environment, Scenario, Span, Turn
 from drillyard.envs.splits import draw_scenarios
@@ -15,6 +16,8 @@ from drillyard.steps.context import build_environment
 
 NAMES = ("decisions", "episodes", "worst")
 TOOL_TURNS = 3
+#: About as many tokens as stock TRL's micro-batches hold at their smallest.
+TOKEN_BUDGET = 384
 _TASKS = Path(__file__).with_name("tasks.py")
 # No grammar, since stock TRL has none. The entropy term makes Drillyard train on flat groups too, and the rate is too
 # small to move the policy, so every step does the same kind of work.
@@ -31,7 +34,14 @@ class Workload:
     def adapter(self) -> Path:
         return self.folder / "adapter"
 
-    def recipe(self, *more: str) -> Recipe:
+    def but(self, *overrides: str) -> Self:
+        return replace(self, overrides=[*self.overrides, *overrides])
+
+    def shortened(self, rollouts: int) -> Self:
+        """For the step that warms a process up, and for trying settings."""
+        return self.but("train.scenarios_per_step=1", f"train.group_size={rollouts}")
+
+    def recipe(self) -> Recipe:
         options = {"path": str(self.folder / "rows.jsonl"), "system_prompt": "Look at three shelves, then say Done."}
         own = {
             "decisions": [],
@@ -50,7 +60,9 @@ class Workload:
             ],
         }[self.name]
         base = [f"model.base={self.folder / 'base'}"] if (self.folder / "base").exists() else []
-        return load_recipe("logiflow-quick", [*_EQUAL_TERMS, *own, *self.overrides, *base, *more])
+        return load_recipe(
+            "logiflow-quick", [*_EQUAL_TERMS, f"compute.token_budget={TOKEN_BUDGET}", *own, *self.overrides, *base]
+        )
 
     def task(self, count: int = 160) -> tuple[Environment, list[Scenario]]:
         env = build_environment(self.recipe())
