@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from psutil import Process
 
 from drillyard.rollout.trajectory import Trajectory
 
@@ -30,6 +31,8 @@ class Timing:
     completion_tokens: float
     flat_share: float
     peak_bytes: int
+    #: Of the libraries and the model, before any work.
+    loaded_bytes: int
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,16 @@ class Evaluation:
 
     @classmethod
     def of(cls, play: Callable[[], Sequence[Trajectory]], model: Any) -> Self:
-        meter, started = TokenMeter(model), time.perf_counter()
+        meter, started = Meter(model), time.perf_counter()
         answers = [[exchange.answer.text for exchange in one.exchanges] for one in play()]
         return cls(time.perf_counter() - started, meter.step(0, 0).sampled_tokens, answers)
 
 
-class TokenMeter:
+class Meter:
     def __init__(self, model: Any) -> None:
+        self.loaded_bytes = (
+            torch.cuda.memory_allocated() if model.device.type == "cuda" else Process().memory_info().rss
+        )
         self._tokens: Counter[bool] = Counter()
         embedding = model.get_input_embeddings()
         self._weights = sum(p.numel() for p in model.parameters() if p.ndim == 2 and p is not embedding.weight)

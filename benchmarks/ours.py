@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from measures import Evaluation, Timing, TokenMeter, peak_bytes
+from measures import Evaluation, Meter, Timing, peak_bytes
 from workloads import Workload
 
 from drillyard.models.chat import Chat
@@ -20,12 +20,12 @@ from drillyard.training.learner import Learner
 
 def train(workload: Workload, steps: int) -> Timing:
     with Learner(workload.recipe(), workload.base(), workload.adapter) as learner:
-        meter = TokenMeter(learner.engine.model)
+        meter = Meter(learner.engine.model)
         _train(learner, meter, workload.shortened(2), 1)
         return _train(learner, meter, workload, steps)
 
 
-def _train(learner: Learner, meter: TokenMeter, workload: Workload, steps: int) -> Timing:
+def _train(learner: Learner, meter: Meter, workload: Workload, steps: int) -> Timing:
     learner.recipe, measured = workload.but(f"train.steps={steps}", "train.logged_rollouts=64").recipe(), []
 
     def report(done: Sequence[dict[str, float]]) -> None:
@@ -36,7 +36,7 @@ def _train(learner: Learner, meter: TokenMeter, workload: Workload, steps: int) 
         journal = GrpoRun(learner, *workload.task(), checkpoints, report).train(Path(folder))
     turns = fmean(len(rollout["turns"]) for rollout in journal.rollouts)
     tokens, flat = (fmean(step[key] for step in journal.steps) for key in ("completion_tokens", "flat_share"))
-    return Timing(measured, turns * tokens, flat, peak_bytes())
+    return Timing(measured, turns * tokens, flat, peak_bytes(), meter.loaded_bytes)
 
 
 def evaluate(workload: Workload, count: int) -> Evaluation:

@@ -19,7 +19,7 @@ from drillyard.models.hardware import choose_hardware
 
 PARTS = ("step", "extras", "evaluation")
 EVALUATED = {"decisions": 128, "episodes": 32}
-COLUMNS = "| | Step | Sampling | Update | Tokens sampled, updated | Answer tokens | Flat | Peak | Of matrix rate |"
+COLUMNS = "| | Step | Sampling | Update | Tokens sampled, updated | Answers | Flat | Loaded, peak | Of matrix rate |"
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,7 +42,7 @@ def show(label: str, timings: Sequence[Timing], rate: float) -> None:
         f"{step:.2f} s | {sampling:.2f} s | {step - sampling:.2f} s",
         f"{mean(timings, 'sampled_tokens'):,.0f}, {mean(timings, 'updated_tokens'):,.0f}",
         f"{fmean(t.completion_tokens for t in timings):.0f} | {fmean(t.flat_share for t in timings):.0%}",
-        f"{peak(timings) / 1e9:.2f} GB | {mean(timings, 'flops') / step / rate:.0%}",
+        f"{timings[0].loaded_bytes / 1e9:.2f}, {peak(timings) / 1e9:.2f} GB | {mean(timings, 'flops') / step / rate:.0%}",
     ]
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
 

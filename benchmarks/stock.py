@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from measures import Evaluation, Timing, TokenMeter, peak_bytes
+from measures import Evaluation, Meter, Timing, peak_bytes
 from tasks import Warehouse
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -27,12 +27,12 @@ from drillyard.training.curriculum import step_scenarios
 
 def train(workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:
     model = load_model(workload.base(), choose_hardware(workload.recipe().compute), workload.adapter, trainable=True)
-    meter = TokenMeter(model)
+    meter = Meter(model)
     _train(model, meter, workload.shortened(2), 1, 2, continuous)
     return _train(model, meter, workload, steps, micro_batch, continuous)
 
 
-def _train(model: Any, meter: TokenMeter, workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:
+def _train(model: Any, meter: Meter, workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:
     recipe, (env, scenarios) = workload.recipe(), workload.task()
     settings, hardware, uses_tools = recipe.train, choose_hardware(recipe.compute), workload.name == "episodes"
     count = settings.scenarios_per_step
@@ -92,7 +92,7 @@ def _train(model: Any, meter: TokenMeter, workload: Workload, steps: int, micro_
         trainer.train()
     logs = trainer.state.log_history[:steps]
     tokens, flat = (fmean(log[key] for log in logs) for key in ("completions/mean_length", "frac_reward_zero_std"))
-    return Timing(measured, tokens, flat, peak_bytes())
+    return Timing(measured, tokens, flat, peak_bytes(), meter.loaded_bytes)
 
 
 @dataclass

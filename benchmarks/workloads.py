@@ -16,7 +16,7 @@ from drillyard.steps.context import build_environment
 
 NAMES = ("decisions", "episodes", "worst")
 TOOL_TURNS = 3
-#: About as many tokens as stock TRL's micro-batches hold at their smallest.
+#: Half that of the demo: it trades some speed for memory.
 TOKEN_BUDGET = 384
 _TASKS = Path(__file__).with_name("tasks.py")
 # No grammar, since stock TRL has none. The entropy term makes Drillyard train on flat groups too, and the rate is too

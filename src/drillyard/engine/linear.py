@@ -15,7 +15,7 @@ def streamline_linear(model: Any) -> None:
     if model.device.type == "cpu" and model.dtype == torch.float32:
         for module in model.modules():
             if type(module) is torch.nn.Linear:
-                module.forward = partial(_forward, module)
+                module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
 
 def multiply(layer: torch.nn.Linear, inputs_ni: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The tuned path: a token shared by several sequences is computed once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -83,17 +83,16 @@ class TreeEngine(Engine):
         paths = [trie.add(row.needed()) for row in rows]
         nodes = [paths[choice.row][len(rows[choice.row].context) + choice.position - 1] for choice in choices]
         wanted = {node: index for index, node in enumerate(sorted(set(nodes)))}
-        with ExitStack() as shortcuts:
-            shortcuts.enter_context(narrowed_head(self.model, (choice.allowed for choice in choices)))
-            # A pass without gradients may be that of the reference policy, under another adapter.
-            trunk = self._trunk if torch.is_grad_enabled() else None
-            first = len(trunk) if trunk else 0
-            if torch.is_grad_enabled():
-                shortcuts.enter_context(recomputing())
-                twins = trie.twins(self._trie)[first:]
-                shortcuts.enter_context(self._memo.recalling(twins, self.model.device, last=True))
-            logits_nv = forward_nodes(self.model, trie, range(first, len(trie)), list(wanted), trunk)
-        return logits_nv, [wanted[node] for node in nodes]
+        with narrowed_head(self.model, (choice.allowed for choice in choices)):
+            return self._forward(trie, list(wanted)), [wanted[node] for node in nodes]
+
+    def _forward(self, trie: Trie, wanted: Sequence[int]) -> Tensor:
+        # A pass without gradients may be that of the reference policy, whose adapter neither trunk nor memo has seen.
+        if not torch.is_grad_enabled():
+            return forward_nodes(self.model, trie, range(len(trie)), wanted)
+        first = len(self._trunk) if self._trunk else 0
+        with recomputing(), self._memo.recalling(trie.twins(self._trie)[first:], self.model.device, last=True):
+            return forward_nodes(self.model, trie, range(first, len(trie)), wanted, self._trunk)
 
     def _complete(self, drafts: Sequence[Draft], temperature: float) -> None:
         for wave in pack_shared([draft.prompt.context for draft in drafts], self.cache_tokens):
