@@ -42,7 +42,8 @@ def show(label: str, timings: Sequence[Timing], rate: float) -> None:
         f"{step:.2f} s | {sampling:.2f} s | {step - sampling:.2f} s",
         f"{mean(timings, 'sampled_tokens'):,.0f}, {mean(timings, 'updated_tokens'):,.0f}",
         f"{fmean(t.completion_tokens for t in timings):.0f} | {fmean(t.flat_share for t in timings):.0%}",
-        f"{timings[0].loaded_bytes / 1e9:.2f}, {peak(timings) / 1e9:.2f} GB | {mean(timings, 'flops') / step / rate:.0%}",
+        f"{timings[0].loaded_bytes / 1e9:.2f}, {peak(timings) / 1e9:.2f} GB",
+        f"{mean(timings, 'flops') / step / rate:.0%}",
     ]
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
 

@@ -1,7 +1,9 @@
 """Choosing the device and the precision."""
 
+import ctypes
 import gc
 import os
+import platform
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,6 +11,9 @@ import torch
 
 from drillyard.errors import InputError
 from drillyard.recipe.training import ComputeSettings
+
+#: M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
+_MALLOC_OPTIONS = {-1: 512 * 1024**2, -3: 32 * 1024**2}
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,14 @@ def count_processes(compute: ComputeSettings) -> int:
 
 @cache
 def settle_heap() -> None:
-    """Before the first model loads: the libraries' million objects stay, and each collection would visit them all."""
+    """Before the first model loads."""
+    # The libraries' million objects stay, and each collection would visit them all.
     gc.collect()
     gc.freeze()
+    # By default glibc hands a layer's activations back to the system, and the next layer faults them in again.
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def release_memory() -> None:
