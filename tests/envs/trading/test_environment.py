@@ -107,7 +107,7 @@ def test_an_outlook_is_checked_against_the_regime_and_the_order(openings):
         (order(1, 10**400), "size must be"),
         (order(1, sl=-1), "sl must be"),
         (order(1, outlook=["bullish"]), "outlook must be"),
-        (order(1, thought="buy sell risk"), "'thought' is not part"),
+        (order(1, thought="buy sell risk"), "'thought' is not one of outlook"),
     ],
 )
 def test_an_invalid_order_is_explained_and_penalised_and_nothing_is_traded(openings, text, note):
