@@ -12,13 +12,14 @@ from typing import Any
 
 import ours
 import stock
-from measures import Timing, matrix_rate
+from measures import Evaluation, Timing, matrix_rate
 from workloads import NAMES, Workload
 
 from drillyard.models.hardware import choose_hardware
+from drillyard.recipe.training import ComputeSettings
 
 PARTS = ("step", "extras", "evaluation")
-EVALUATED = {"decisions": 128, "episodes": 32}
+EVALUATED = {"decisions": 64, "episodes": 32}
 COLUMNS = "| | Step | Sampling | Update | Tokens sampled, updated | Answers | Flat | Loaded, peak | Of matrix rate |"
 
 
@@ -88,16 +89,23 @@ def show_extras(workload: Workload, rate: float) -> None:
         show(label, [in_new_process(ours.train, workload.but(*overrides), steps)], rate)
 
 
-def compare_evaluation(workload: Workload) -> None:
-    count = EVALUATED[workload.name]
-    by_batch = {size: in_new_process(stock.evaluate, workload, count, size) for size in (8, 32)}
-    own = in_new_process(ours.evaluate, workload, count)
-    size, theirs = min(by_batch.items(), key=lambda pair: pair[1].seconds)
-    alike = sum(a == b for a, b in zip(own.answers, theirs.answers, strict=True))
+def compare_evaluation(workload: Workload, options: argparse.Namespace) -> None:
+    count, own = EVALUATED[workload.name], []
+    by_batch: dict[int, list[Evaluation]] = {size: [] for size in options.batch_sizes}
+    # Without an update there is no memory to save.
+    workload = workload.but(f"compute.token_budget={ComputeSettings().token_budget}")
+    for _ in range(options.rounds):
+        for size, theirs in by_batch.items():
+            theirs.append(in_new_process(stock.evaluate, workload, count, size))
+        own.append(in_new_process(ours.evaluate, workload, count))
+    size, theirs = min(by_batch.items(), key=lambda pair: sum(one.seconds for one in pair[1]))
+    stock_seconds, seconds = (fmean(one.seconds for one in side) for side in (theirs, own))
+    rounds = ", ".join(f"{a.seconds / b.seconds:.1f}" for a, b in zip(theirs, own, strict=True))
+    alike = sum(a == b for a, b in zip(own[0].answers, theirs[0].answers, strict=True))
     print(
-        f"Evaluating {count} episodes: transformers {theirs.seconds:.1f} s for {theirs.tokens:,} tokens in batches of "
-        f"{size}, Drillyard {own.seconds:.1f} s for {own.tokens:,}; {theirs.seconds / own.seconds:.1f} times as fast. "
-        f"{alike} episodes went alike."
+        f"Evaluating {count} episodes: transformers {stock_seconds:.1f} s for {theirs[0].tokens:,} tokens in batches "
+        f"of {size}, Drillyard {seconds:.1f} s for {own[0].tokens:,}; {stock_seconds / seconds:.1f} times as fast "
+        f"({rounds}). {alike} episodes went alike."
     )
 
 
@@ -108,6 +116,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=1, help="timed steps in a round")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=(2, 4, 8))
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=(8, 32), help="of transformers' generation")
     parser.add_argument("--continuous", action="store_true", help="stock TRL samples by continuous batching")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the warm-started weights between calls")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
@@ -125,7 +134,7 @@ def main() -> None:
             if "extras" in options.parts and name == "decisions":
                 show_extras(workload, rate)
             if "evaluation" in options.parts and name in EVALUATED:
-                compare_evaluation(workload)
+                compare_evaluation(workload, options)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def test_guessing_goes_on_after_one_wrong_token_but_not_after_two(tiny):
             draft.write(token)
         return made.chat.tokenizer.decode(draft.guess())
 
-    assert "shipment_volume" in guess_after('{"dest_node": 4')
+    assert guess_after('{"dest_node": 4') == ', "shipment_volume": '
     assert guess_after('{"dest_node": 7') == guess_after('{"dest_node": 4')
     assert guess_after('{"dest_node": 77') == guess_after("7") == ""
 

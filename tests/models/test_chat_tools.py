@@ -64,6 +64,20 @@ def test_a_demonstration_is_what_the_models_own_template_writes(name):
     assert not chat.text(row).startswith("[{")
 
 
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "glm5"])
+def test_guesses_spell_what_a_well_formed_call_goes_on_to_say(name):
+    chat = chat_of(family(name))
+    shown = chat.demonstration(TURN, calls_text(CALLS)).sampled
+    guide = Grammars(chat.tokenizer, chat.stop_ids, VOCABULARY).guide(chat.grammar(TURN, constrained=True))
+    guessed = 0
+    for position, token in enumerate(shown):
+        guess = guide.guess()
+        assert chat.tokenizer.decode(shown[position:]).startswith(chat.tokenizer.decode(guess))
+        guessed += guess[:1] == [token]
+        assert guide.follows(token)
+    assert guessed > len(shown) / 2
+
+
 @pytest.mark.parametrize(
     ("name", "added"), [*((name, True) for name in ["smollm2", *NATIVE]), ("qwen2_5", False), ("glm5", False)]
 )

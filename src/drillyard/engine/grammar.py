@@ -32,12 +32,17 @@ class Cursor:
 class Guide:
     """Guesses how an answer goes on, from a grammar that it need not keep to."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: Any, vocabulary: Any) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
         self._on_track = False
 
     def guess(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        # The forced tokens stop short of text that might merge with what follows. A guess may take that risk.
+        forced, ahead = self._matcher.compute_ff_tokens(), self._matcher.deep_copy()
+        ahead.try_consume_tokens(forced)
+        rest = ahead.compute_ff_bytes()
+        # Other bytes may be part of a character, or stand for a control token.
+        return forced + self._vocabulary.tokenize_bytes(rest) if rest.isascii() else forced
 
     def follows(self, token: int) -> bool:
         """False once the answer has left the grammar for good. A single slip, such as a wrong digit, is passed over."""
@@ -66,7 +71,7 @@ class Grammars:
     def guide(self, hint: Mapping[str, Any] | str) -> Guide | None:
         """A hint that cannot be compiled is merely no help."""
         try:
-            return Guide(self._matcher(hint))
+            return Guide(self._matcher(hint), self._vocabulary)
         except InputError:
             return None
 

@@ -12,8 +12,9 @@ import torch
 from drillyard.errors import InputError
 from drillyard.recipe.training import ComputeSettings
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 #: M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
-_MALLOC_OPTIONS = {-1: 512 * 1024**2, -3: 32 * 1024**2}
+_MALLOC_OPTIONS = {-1: 128 * 1024**2, -3: 32 * 1024**2}
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,14 @@ def settle_heap() -> None:
     gc.collect()
     gc.freeze()
     # By default glibc hands a layer's activations back to the system, and the next layer faults them in again.
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
+            _GLIBC.mallopt(option, value)
 
 
 def release_memory() -> None:
     """Models sit in reference cycles, so without this two would be resident at once."""
     gc.collect()
     torch.cuda.empty_cache()
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
