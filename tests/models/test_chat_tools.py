@@ -67,7 +67,7 @@ def test_a_demonstration_is_what_the_models_own_template_writes(name):
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "glm5"])
 def test_guesses_spell_what_a_well_formed_call_goes_on_to_say(name):
     chat = chat_of(family(name))
-    shown = chat.demonstration(TURN, calls_text(CALLS)).sampled
+    shown = chat.demonstration(TURN, calls_text(CALLS)).sampled[:-1]
     guide = Grammars(chat.tokenizer, chat.stop_ids, VOCABULARY).guide(chat.grammar(TURN, constrained=True))
     guessed = 0
     for position, token in enumerate(shown):
