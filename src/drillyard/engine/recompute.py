@@ -1,4 +1,4 @@
-"""Activations that are cheaper to make again in the backward pass than to keep: two fifths of an update's memory."""
+"""Activations that are cheaper to make again in the backward pass than to keep."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,22 +10,22 @@ from torch import Tensor
 
 #: Their MLPs compute `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and their norms take one argument.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_RECIPE = "drillyard_recipe"
+_REMAKE = "drillyard_remake"
 
-Recipe = Callable[[], Tensor]
+Remake = Callable[[], Tensor]
 
 
 def recomputing() -> AbstractContextManager[None]:
-    """Around a forward pass, in which autograd then keeps the recipe of a `cheap` tensor in its place."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda recipe: recipe())
+    """Around a forward pass, in which autograd then keeps a way to remake a `cheap` tensor, in its place."""
+    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda remake: remake())
 
 
 def cheap(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`. The inputs should be cheap themselves, or be kept for the backward pass anyway."""
     outputs = function(*inputs)
     if outputs.requires_grad:
-        recipes, dtype = list(map(_pack, inputs)), outputs.dtype
-        setattr(outputs, _RECIPE, lambda: function(*(recipe() for recipe in recipes)).to(dtype))
+        remakes, dtype = list(map(_pack, inputs)), outputs.dtype
+        setattr(outputs, _REMAKE, lambda: function(*(remake() for remake in remakes)).to(dtype))
     return outputs
 
 
@@ -41,11 +41,11 @@ def _gated(mlp: Any, inputs: Tensor) -> Tensor:
     return mlp.down_proj(cheap(torch.mul, cheap(mlp.act_fn, mlp.gate_proj(inputs)), mlp.up_proj(inputs)))
 
 
-def _pack(tensor: Tensor) -> Recipe:
+def _pack(tensor: Tensor) -> Remake:
     whole = tensor if tensor._base is None else tensor._base
-    # A recipe does not know of later edits in place.
-    if whole._version or (recipe := getattr(whole, _RECIPE, None)) is None:
+    # Remaking does not know of later edits in place.
+    if whole._version or (remake := getattr(whole, _REMAKE, None)) is None:
         kept = tensor.detach()
         return lambda: kept
     layout = tensor.size(), tensor.stride(), tensor.storage_offset()
-    return lambda: recipe().as_strided(*layout)
+    return lambda: remake().as_strided(*layout)
