@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install servers lint test bench image pipeline docs
+.PHONY: demo install servers lint test bench examples image pipeline docs
 
 demo: .venv/.installed
 	$(BIN)/drillyard run logiflow-quick $(ARGS)
@@ -22,6 +22,9 @@ test: lint servers
 
 bench: .venv/.installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+examples: .venv/.dev-installed
+	$(BIN)/python benchmarks/examples.py $(ARGS)
 
 image:
 	docker/build.sh $(ARGS)

@@ -41,6 +41,5 @@ def test_it_runs_through_the_whole_pipeline(project, tiny, recipe):
     assert any("remote" in finding["message"] for finding in audit["findings"]) == bool(url)
 
 
-@pytest.mark.parametrize("adapter", ["reasoning-gym/gym_task.py", "textarena/arena_task.py"])
-def test_an_adapter_takes_under_60_lines(adapter):
-    assert len((EXAMPLES / adapter).read_text().splitlines()) < 60
+def test_an_adapter_takes_under_60_lines():
+    assert len((EXAMPLES / "reasoning-gym/gym_task.py").read_text().splitlines()) < 60

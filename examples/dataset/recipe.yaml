@@ -9,5 +9,10 @@ env:
     reward:
       - rewards.py:right_team
       - {function: rewards.py:names_a_team, weight: 0.2}
-scenarios: {train: 400, heldout: 120}
-train: {warm_start_steps: 10, warm_start_from: expert, steps: 20, max_new_tokens: 12, learning_rate: 1.0e-4}
+train:
+  warm_start_steps: 40
+  warm_start_from: expert
+  warm_start_learning_rate: 5.0e-4
+  steps: 15
+  max_new_tokens: 12
+  learning_rate: 5.0e-5

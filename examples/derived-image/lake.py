@@ -1,7 +1,7 @@
 """Gymnasium's FrozenLake as a task. Gymnasium is not in Drillyard's image, so the Dockerfile here adds it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from random import Random
 from typing import Any
 
@@ -9,8 +9,8 @@ from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_m
 
 from drillyard.envs import Environment, Episode, Outcome, Scenario, Scripts, Span, Turn, Verdict
 
-SIZE = 6
-MAX_MOVES = 20
+SIZE = 5
+MAX_MOVES = 12
 # In the order of Gymnasium's action numbers.
 MOVES = ("left", "down", "right", "up")
 ACTIONS = [json.dumps({"move": move}) for move in MOVES]
@@ -20,7 +20,8 @@ SCHEMA = {
     "required": ["move"],
     "additionalProperties": False,
 }
-RULES = 'You are @. Reach G over the frozen cells F and S, and avoid the holes H. Answer like {"move": "down"}.'
+RULES = 'Cross the ice to the goal at the bottom right, and avoid the holes. Answer like {"move": "down"}.'
+CELLS = {"S": "ice", "F": "ice", "H": "hole", "G": "goal"}
 
 
 class Crossing(Episode):
@@ -37,8 +38,10 @@ class Crossing(Episode):
         return Turn(messages=messages, schema=SCHEMA, index=self.moves, view=(self.lake.P, self.cell))
 
     def render(self) -> str:
-        cells = f"{self.cells[: self.cell]}@{self.cells[self.cell + 1 :]}"
-        return "\n".join(" ".join(cells[start : start + SIZE]) for start in range(0, len(cells), SIZE))
+        """In words, since a small model cannot read a grid."""
+        reached = [self.lake.P[self.cell][action][0][1] for action in range(len(MOVES))]
+        sights = ["edge" if cell == self.cell else CELLS[self.cells[cell]] for cell in reached]
+        return "\n".join(f"{move}: {sight}" for move, sight in zip(MOVES, sights, strict=True))
 
     def act(self, text: str) -> Verdict:
         self.moves += 1
@@ -72,8 +75,13 @@ def shortest_way(turn: Turn, rng: Random) -> str:
 class Lake(Environment):
     """Cross a frozen lake."""
 
+    def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
+        """Named by their maps, so that no lake is both trained on and held out."""
+        while True:
+            yield "-".join(generate_random_map(SIZE, p=0.7, seed=rng.getrandbits(31)))
+
     def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
-        return {"rows": generate_random_map(SIZE, seed=int(episode))}
+        return {"rows": episode.split("-")}
 
     def start(self, scenario: Scenario) -> Episode:
         return Crossing(scenario.payload["rows"])

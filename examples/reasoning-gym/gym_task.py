@@ -22,9 +22,8 @@ class Problem(Episode):
         return Verdict(bool(self.answer))
 
     def outcome(self):
-        # Its partial credit goes to any answer that holds the right one, so a list of guesses would earn it.
-        solved = float(self.dataset.score_answer(self.answer, self.entry) == 1)
-        return Outcome({"agent": {"solved": solved, "silent": 0.0 if self.answer else -1.0}}, {"score": solved})
+        score = self.dataset.score_answer(self.answer, self.entry)
+        return Outcome({"agent": {"score": score}}, {"solved": float(score == 1)})
 
 
 class Gym(Environment):

@@ -4,4 +4,11 @@ env:
   options:
     task: chain_sum
     config: {min_terms: 2, max_terms: 2, min_digits: 2, max_digits: 3}
-train: {warm_start_steps: 20, warm_start_from: expert, steps: 60, max_new_tokens: 8, learning_rate: 1.0e-4}
+scenarios: {train: 1000}
+train:
+  warm_start_steps: 60
+  warm_start_from: expert
+  warm_start_learning_rate: 5.0e-4
+  steps: 20
+  max_new_tokens: 8
+  learning_rate: 5.0e-5

@@ -8,5 +8,13 @@ env:
     # A small model seldom writes a call unaided. Without these two, an answer with no call ends the episode.
     require_calls: true
     max_calls: 1
-scenarios: {train: 400, heldout: 110}
-train: {steps: 60, max_new_tokens: 64, entropy_bonus: 0.02}
+scenarios: {train: 400, heldout: 100}
+evaluate: {episodes: 0, unconstrained: 8}
+train:
+  # A class has no expert, so the warm start reads conversations from a file. They are synthetic, about other goods.
+  warm_start_file: examples.jsonl
+  warm_start_steps: 60
+  warm_start_learning_rate: 5.0e-4
+  steps: 5
+  max_new_tokens: 64
+  learning_rate: 5.0e-5

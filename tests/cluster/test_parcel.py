@@ -9,7 +9,7 @@ from drillyard.cluster.parcel import MAX_INLINE_BYTES, Parcel, inert_json, pack
 from drillyard.errors import InputError
 from drillyard.recipe import load_recipe
 from drillyard.recipe.yaml_text import parse_yaml
-from drillyard.runs.resolve import user_files
+from drillyard.runs.user_files import user_files
 from drillyard.store import open_store
 from tests.support.project import Project
 

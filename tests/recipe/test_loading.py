@@ -78,13 +78,13 @@ def test_a_bad_setting_is_named_with_its_file_and_the_fix(load, override, messag
         ("name: a\nenv:\n\tid: logiflow", "line 3.*spaces, not tabs"),
         ("name: a\nenv:\u00a0logiflow\nseed: 1", "Line 2 has a non-breaking space"),
         ("", "holds no settings"),
-        (b"name: caf\xe9", "Save it as UTF-8"),
+        (b"name: \x00\x01", "Save it as UTF-8"),
         ("name: !!python/name:os.getcwd", "line 1"),
         ("#" * 300_000, "256 KiB"),
         ("a: " + "[" * 5000, "20 levels"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(18)), "20000 values"),
     ],
-    ids=["duplicate", "tab", "no-break", "empty", "latin-1", "tag", "size", "depth", "aliases"],
+    ids=["duplicate", "tab", "no-break", "empty", "binary", "tag", "size", "depth", "aliases"],
 )
 def test_a_file_that_cannot_be_read_says_why(load, content, message):
     with pytest.raises(InputError, match=message):
@@ -107,3 +107,16 @@ def test_any_bytes_parse_or_are_bad_input(data):
         parse_yaml(data, "some.yaml")
     except InputError as error:
         assert str(error).startswith("some.yaml")
+
+
+def test_text_that_looks_like_a_number_or_a_boolean_keeps_its_spelling(load):
+    options = "options: {revision: 0123456, answer_schema: {enum: [yes, no, true]}, conversational: yes}"
+    recipe = load(f"name: 1.10\nenv: {{id: logiflow, {options}}}\nmodel: {{revision: 12e3456}}\nseed: 010")
+    assert (recipe.name, recipe.model.revision, recipe.seed) == ("1.10", "12e3456", 10)
+    schema = {"enum": ["yes", "no", True]}
+    assert recipe.env.options == {"revision": "0123456", "answer_schema": schema, "conversational": True}
+
+
+def test_a_recipe_in_windows_encoding_keeps_its_letters(load):
+    recipe = load("name: a\nenv: {id: logiflow, options: {text: café}}".encode("cp1252"))
+    assert recipe.env.options == {"text": "café"}

@@ -21,6 +21,15 @@ from drillyard.steps.context import Workspace
 SIGNAL_ENV = Path(__file__).with_name("signal_env.py")
 #: Enough training to pass the gate.
 LEARNS = ("train.steps=40",)
+#: The least that takes a model through every step.
+BRIEF = (
+    "scenarios={train: 16, heldout: 4}",
+    "check.scenarios=32",
+    "check.turns=500",
+    "evaluate={episodes: 0, unconstrained: 0}",
+    "train.steps=1",
+    "train.scenarios_per_step=2",
+)
 
 
 @cache

@@ -15,6 +15,21 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.1,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
 
 def tiny_tokenizer():
     env = LogiFlow()
@@ -42,18 +57,7 @@ def save_tiny_model(folder, architecture="llama", **settings):
     tokenizer = tiny_tokenizer()
     defaults = {
         "vocab_size": len(tokenizer) + 5,  # Real models pad their vocabulary too.
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 8,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.1,
-        "tie_word_embeddings": True,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "pad_token_id": 0,
+        **SHAPE,
     }
     torch.manual_seed(0)
     settings = {key: value for key, value in (defaults | settings).items() if value is not None}

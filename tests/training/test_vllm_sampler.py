@@ -56,6 +56,8 @@ class StandIn:
             if matcher:
                 allowed = torch.tensor(list(matcher.compute_logit_bias()), dtype=torch.bool)
             logits = self.model(torch.tensor([ids + tokens])).logits[0, -1] if allowed.sum() > 1 else allowed * 1.0
+            for token, bias in (settings.logit_bias or {}).items():
+                logits[int(token)] += bias
             chances = (logits.masked_fill(~allowed, -torch.inf) / (settings.temperature or 1e-6)).softmax(0)
             tokens.append(torch.multinomial(chances, 1, generator=generator).item())
             if matcher:

@@ -37,6 +37,8 @@ class Subject:
     heldout: Sequence[Scenario]
     #: The model's context, or why it is not known.
     window: Window | str
+    #: What was found before any policy played.
+    findings: Sequence[Finding] = ()
 
 
 def examine(subject: Subject, settings: CheckSettings, seed: int) -> CheckReport:
@@ -45,7 +47,7 @@ def examine(subject: Subject, settings: CheckSettings, seed: int) -> CheckReport
     by_role: dict[str, list[Scenario]] = {}
     for scenario in subject.played:
         by_role.setdefault(env.seats[scenario.seat], []).append(scenario)
-    findings: list[Finding] = []
+    findings = list(subject.findings)
     trials, blind = [], {}
     with progress("check", len(by_role) + 1) as advance:
         for role, scenarios in by_role.items():

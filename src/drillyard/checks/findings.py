@@ -41,6 +41,9 @@ ADVICE: dict[FindingName, str] = {
     "duplicate-scenarios": "Let each episode's identity change its world, or remove the repeated ones.",
     "heldout-overlap": "Give equal scenarios one episode identity, so that they share a split, or vary them more.",
     "prompt-too-long": "Shorten the prompt, lower train.max_new_tokens, or use a model with a longer context.",
+    "templated-twice": "Give the prompt as plain text or as messages, or set model.chat_template: none.",
+    "thought-unseen": "Set decoding.reasoning_tokens, so that the model may think, or give the reward thought: false.",
+    "too-few-heldout": "",
     "untested": "",
 }
 
@@ -76,6 +79,8 @@ class CheckReport(Record):
     blind: dict[str, str] = {}
     #: The recipe's reason for each waived finding, whether or not that finding arose.
     waivers: dict[str, str] = {}
+    #: The first scenario's first prompt as the model gets it, where its tokenizer is at hand.
+    prompt: str | None = None
 
     @property
     def passed(self) -> bool:

@@ -78,7 +78,7 @@ def twins(trials: Sequence[Trial], opened: Sequence[Opening]) -> Iterator[Findin
 
 def _fingerprints(trial: Trial, opened: Sequence[Opening]) -> Iterator[tuple[Opening, str]]:
     """Scenarios that open alike may hide different worlds, so those are played out by the same scripts."""
-    own = [(one, repr(list(one.turn.messages))) for one in opened if trial.env.seats[one.scenario.seat] == trial.role]
+    own = [(one, _shown(one.turn)) for one in opened if trial.env.seats[one.scenario.seat] == trial.role]
     alike: dict[str, list[Opening]] = defaultdict(list)
     for one, prompt in own:
         alike[prompt].append(one)
@@ -101,6 +101,10 @@ def _fingerprints(trial: Trial, opened: Sequence[Opening]) -> Iterator[tuple[Ope
             shared = len(alike[prompt]) > 1
             left[one.heldout] -= shared
             yield one, story(one) if shared else prompt
+
+
+def _shown(turn: Turn) -> str:
+    return repr([list(turn.messages), list(turn.tools), turn.prefill])
 
 
 @dataclass(frozen=True)

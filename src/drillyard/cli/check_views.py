@@ -7,9 +7,13 @@ from drillyard.cli.tables import show_table, show_text
 if TYPE_CHECKING:
     from drillyard.checks.findings import CheckReport
 
+_RULE = "-" * 40
+
 
 def show_check(report: "CheckReport") -> None:
     """Errors are left to the refusal that follows."""
+    if report.prompt is not None:
+        show_text(f"One prompt as the model gets it, between the two lines:\n{_RULE}\n{report.prompt}\n{_RULE}\n")
     rows = [
         [name, str(score), f"{report.skill[name]:+.2f}" if name in report.skill else "", str(score.n)]
         for name, score in report.scores.items()

@@ -48,8 +48,8 @@ def _dry_run(source: str, overrides: list[str] | None, as_json: bool) -> dict[st
 
     try:
         # Pinning a base in S3 means downloading it.
-        base = None if context.recipe.model.base.startswith("s3://") else pin_base(context.recipe.model)
-        if base and base.kind == "hub":
+        base = None if context.recipe.model.reads_s3 else pin_base(context.recipe.model)
+        if base and base.kind == "hub" and base.source == context.recipe.model.base:
             resolved["model"]["revision"] = base.revision
     except DrillyardError as error:
         if Path(context.recipe.model.base).is_absolute():

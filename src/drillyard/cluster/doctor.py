@@ -16,6 +16,7 @@ from drillyard.cluster.settings import load_cluster_file
 from drillyard.cluster.spec import shortcomings
 from drillyard.errors import DrillyardError, ServiceError, redact
 from drillyard.models.base import pin_base
+from drillyard.models.files import ADAPTER_CONFIG
 from drillyard.recipe import Recipe
 from drillyard.runs.resolve import workspace_from_environment
 from drillyard.steps.context import Workspace
@@ -139,11 +140,15 @@ def _hub_token() -> Verdict:
 
 def _base(recipe: Recipe, workspace: Workspace) -> Verdict:
     """No weights are fetched."""
-    if (base := recipe.model.base).startswith("s3://"):
-        if open_store(base, workspace.home, patient=False).backend.read("config.json") is None:
-            return "error", f"model.base {base} has no config.json. Name a Hugging Face model folder."
-        return "ok", f"{base} holds a model."
-    return "ok", f"{recipe.model.base} is at revision {pin_base(recipe.model).revision[:12]}."
+    if not recipe.model.reads_s3:
+        return "ok", f"{recipe.model.base} is at revision {pin_base(recipe.model).revision[:12]}."
+    named = recipe.model.model_dump(include={"base", "adapter", "original"})
+    folders = {key: name for key, name in named.items() if str(name).startswith("s3://")}
+    for key, name in folders.items():
+        backend = open_store(name, workspace.home, patient=False).backend
+        if backend.read("config.json") is None and backend.read(ADAPTER_CONFIG) is None:
+            return "error", f"model.{key} {name} has no config.json. Name a Hugging Face model folder."
+    return "ok", " ".join(f"{name} holds a model." for name in folders.values())
 
 
 def _kubeflow(cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None) -> Verdict:

@@ -11,7 +11,8 @@ from drillyard.envs.catalogue import builtin_environments
 from drillyard.errors import InputError
 from drillyard.progress import say
 from drillyard.recipe import Recipe
-from drillyard.runs.resolve import user_files, workspace_from_environment
+from drillyard.recipe.task_files import task_folder
+from drillyard.runs.resolve import workspace_from_environment
 from drillyard.steps.context import build_environment
 from drillyard.store import Store
 
@@ -63,7 +64,7 @@ def _require_runnable(recipe: Recipe, pods: Pods) -> None:
     if 0 < pods.accelerator_count < (recipe.compute.processes or 0):
         raise InputError("compute.processes exceeds the pods' accelerators. Raise accelerator_count, or --gpus.")
     # The user's own code is not imported here: it may need packages that only the image has.
-    if user_files(recipe):
+    if task_folder(recipe.env):
         return
     if recipe.env.id in builtin_environments():
         build_environment(recipe)

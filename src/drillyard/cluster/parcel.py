@@ -7,16 +7,18 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError
-from drillyard.models.files import folder_digest, link_files, require_model_folder
+from drillyard.models.files import ADAPTER_CONFIG, adapter_files, folder_digest, link_files, require_model_folder
+from drillyard.models.sources import find_sources
 from drillyard.progress import say
 from drillyard.recipe import Recipe, builtin_recipes
-from drillyard.runs.resolve import user_files
+from drillyard.recipe.task_files import fixed_part, named_files, own_files
+from drillyard.runs.user_files import user_files
 from drillyard.store import Store
 
 # Kubeflow repeats its parameters inside single command-line arguments, which Linux limits to 128 KiB.
@@ -54,15 +56,10 @@ class Parcel:
 def pack(recipe: Recipe, store: Callable[[], Store]) -> Parcel:
     """The store is opened only for what is too large for a parameter. Equal input gives an equal parcel."""
     settings, files = recipe.model_dump(mode="json", exclude_unset=True), ""
-    if paths := sorted(set(user_files(recipe).values())):
-        named = [Path(entry) for entry in recipe.env.files]
-        root = Path(os.path.commonpath([path.parent for path in paths + named]))
-        folders = {parent for path in paths for parent in path.parents if parent.is_relative_to(root) and parent.name}
-        known = {*paths, *named, *folders}
-        settings["env"] = _relative(settings["env"], set(map(str, known)), root)
-        files = _sent(_zipped(sorted(known - {root}), root), store)
-    if (base := Path(recipe.model.base)).is_absolute():
-        settings["model"]["base"] = _reachable(base, store)
+    if travelling := user_files(recipe):
+        files = _sent(_zipped(_gather(recipe, travelling, settings)), store)
+    if models := _local_models(recipe, store):
+        settings["model"] |= models
     text = inert_json(settings)
     if len(text.encode()) > MAX_RECIPE_BYTES:
         raise InputError(f"Kubeflow takes a recipe of up to {MAX_RECIPE_BYTES // 1024} KiB. Move long text to a file.")
@@ -76,6 +73,25 @@ def inert_json(value: Any) -> str:
     return re.sub(unsafe, lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
+def _gather(recipe: Recipe, files: Mapping[str, Path | bytes], settings: dict[str, Any]) -> dict[str, Path | bytes]:
+    """The archive's entries. The settings are rewritten to name them."""
+    paths = [file for file in files.values() if isinstance(file, Path)]
+    named = [path for _, path in named_files(recipe.env)] + [path for path, _ in own_files(recipe).values()]
+    root = Path(os.path.commonpath([fixed_part(path) for path in paths + named]))
+    folders = {parent for path in paths for parent in path.parents if parent.is_relative_to(root) and parent.name}
+    known = {*paths, *map(Path, recipe.env.files), *folders}
+    entries: dict[str, Path | bytes] = {path.relative_to(root).as_posix(): path for path in known - {root}}
+    for section in settings.keys() & {"env", "model", "train"}:
+        mentioned = known | set(named) if section == "env" else {path for path, _ in own_files(recipe).values()}
+        settings[section] = _relative(settings[section], set(map(str, mentioned)), root)
+    for name, excerpt in files.items():
+        if isinstance(excerpt, bytes):  # A folder that holds the excerpt takes the dataset's place.
+            options = settings["env"]["options"]
+            options["path"] = options["path"].replace("*", "_")
+            entries[Path(options["path"], Path(name).name).as_posix()] = excerpt
+    return entries
+
+
 def _relative(value: Any, known: set[str], root: Path) -> Any:
     """Each mention of a travelling file, as `path` or `path:name`, from the folder that it will be unpacked in."""
     if isinstance(value, dict):
@@ -87,14 +103,14 @@ def _relative(value: Any, known: set[str], root: Path) -> Any:
     return value
 
 
-def _zipped(paths: list[Path], root: Path) -> bytes:
+def _zipped(entries: Mapping[str, Path | bytes]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in paths:
-            name = path.relative_to(root).as_posix()
+        for name, data in sorted(entries.items()):
+            entry = f"{name}/" if isinstance(data, Path) and data.is_dir() else name
+            content = data if isinstance(data, bytes) else b"" if data.is_dir() else data.read_bytes()
             # ZipInfo leaves the time out.
-            entry, data = (f"{name}/", b"") if path.is_dir() else (name, path.read_bytes())
-            archive.writestr(zipfile.ZipInfo(entry), data, zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(entry), content, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
@@ -106,15 +122,40 @@ def _sent(archive: bytes, store: Callable[[], Store]) -> str:
     return _STORED + store().produce(UPLOADS, inputs, lambda folder: (folder / _ARCHIVE).write_bytes(archive)).key
 
 
-def _reachable(base: Path, store: Callable[[], Store]) -> str:
-    if not base.exists():
-        say(f"model.base is {base}, which is not on this machine, so the image must hold it.")
-        return str(base)
-    require_model_folder(base, "model.base")
+def _local_models(recipe: Recipe, store: Callable[[], Store]) -> dict[str, Any]:
+    """Settings under which a pod finds the model and the adapter that lie on this machine."""
+    model = recipe.model
+    names = {key: name for key in ("base", "adapter") if (name := getattr(model, key))}
+    settings: dict[str, Any] = {}
+    if Path(model.base).is_absolute() and Path(model.base).exists():
+        # The folder may hold an adapter or a 4-bit copy, which leads to other folders.
+        found = find_sources(model.model_copy(update={"adapter": None}))
+        names |= {"base": found.base.name} | ({"adapter": found.adapter.name} if found.adapter else {})
+        if found.base.commit:
+            settings["revision"] = found.base.commit
+        if found.four_bit and recipe.train.lora and "load_in_4bit" not in model.model_fields_set:
+            settings["load_in_4bit"] = True
+    elif model.original:
+        names["original"] = model.original
+    reachable = {key: _reachable(key, name, store) for key, name in names.items()}
+    return settings | {key: name for key, name in reachable.items() if name != getattr(model, key)}
 
-    def link(folder: Path) -> None:
-        say(f"Uploading {base} to the store.")
-        link_files(base, folder)
+
+def _reachable(key: str, name: str, store: Callable[[], Store]) -> str:
+    folder, files = Path(name), None
+    if not folder.is_absolute():
+        return name
+    if not folder.exists():
+        say(f"model.{key} is {folder}, which is not on this machine, so the image must hold it.")
+        return name
+    if key != "adapter":
+        require_model_folder(folder, f"model.{key}")
+    elif not (files := adapter_files(folder)):
+        raise InputError(f"model.adapter {folder} has no {ADAPTER_CONFIG}. Name a folder that PEFT saved.")
+
+    def link(target: Path) -> None:
+        say(f"Uploading {folder} to the store.")
+        link_files(folder, target, files)
 
     opened = store()
-    return opened.backend.locate(opened.produce(UPLOADS, {"model": folder_digest(base)}, link).folder)
+    return opened.backend.locate(opened.produce(UPLOADS, {"model": folder_digest(folder, files)}, link).folder)

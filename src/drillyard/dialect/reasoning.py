@@ -1,11 +1,11 @@
 """A thought before the action, in the block that Qwen3 and its kin are trained on."""
 
+import re
 from collections.abc import Sequence
 
+from .errors import DialectError
 from .grammar import any_token_but, exact_tokens
-from .template import Template
-
-OPEN, CLOSE = "<think>", "</think>"
+from .template import CLOSE, OPEN, Template
 
 
 class Reasoning:
@@ -32,3 +32,25 @@ def set_block(prompt: str, *, thinking: bool) -> str:
     if prompt.rstrip().endswith(OPEN) == thinking:
         return prompt
     return prompt + (f"{OPEN}\n" if thinking else f"\n{CLOSE}\n\n")
+
+
+def with_prefill(prompt: str, prefill: str, *, thinking: bool) -> str:
+    """A rendered prompt, and the start of the answer. A prefill that opens a thought replaces the template's block."""
+    if thinking and not in_thought(prefill):
+        raise DialectError(
+            f"A prefill that does not end inside {OPEN} leaves no place for a thought. "
+            "End it there, or set decoding.reasoning_tokens: 0."
+        )
+    if OPEN in prefill:
+        return re.sub(rf"{OPEN}\s*({CLOSE}\s*)?\Z", "", prompt) + prefill
+    return set_block(prompt, thinking=False) + prefill
+
+
+def in_thought(text: str) -> bool:
+    return text.rfind(OPEN) > text.rfind(CLOSE)
+
+
+def split_thought(answer: str) -> tuple[str, str]:
+    """The thought that a written answer begins with, if any, and the rest."""
+    found = re.match(rf"\s*{OPEN}(.*?){CLOSE}\s*", answer, re.DOTALL)
+    return (found[1].strip(), answer[found.end() :]) if found else ("", answer)

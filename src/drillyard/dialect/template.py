@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateError
@@ -10,12 +11,21 @@ from .errors import DialectError
 
 # A noncharacter. Text is tokenised in pieces that end here, so no token can span it.
 _CUT = "\ufdd0"
+OPEN, CLOSE = "<think>", "</think>"
+#: The template of a model that has none: an answer follows straight on from the prompt's text.
+PLAIN_TEXT = (
+    "{% for message in messages %}{{ message.content }}"
+    "{% if message.role in ('system', 'assistant') and not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
+)
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
+        """`today` is what a template that prints the date takes it to be; by default, the clock's."""
         self.tokenizer = tokenizer
+        self._today = today
         source = str(tokenizer.chat_template)
+        self.is_plain = source.endswith(PLAIN_TEXT)
         #: By their text. Qwen's <tool_call> and <think> steer the model, yet are not marked as special.
         self.controls: dict[str, int] = {
             token.content: number
@@ -25,6 +35,7 @@ class Template:
         }
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._markup = {OPEN, CLOSE} | {t.content for t in tokenizer.added_tokens_decoder.values() if not t.special}
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Any] = (), *, prompt: bool = True, thinking: bool = False
@@ -37,6 +48,7 @@ class Template:
                 add_generation_prompt=prompt,
                 enable_thinking=thinking,
                 tokenize=False,
+                chat_template=_dated(self.tokenizer.get_chat_template(None, listed or None), self._today),
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise DialectError(
@@ -54,6 +66,10 @@ class Template:
             return {self.shield(key): self.shield(item) for key, item in value.items()}
         return [self.shield(item) for item in value] if isinstance(value, list | tuple) else value
 
+    def shield_answer(self, text: str) -> str:
+        """An answer may hold the markup of thoughts and calls, but no token that ends or begins a turn."""
+        return "".join(piece if piece in self._markup else self.shield(piece) for piece in self.split(text))
+
     def split(self, text: str) -> list[str]:
         """Control tokens, and the text between them."""
         return [piece for piece in self._control.split(text) if piece]
@@ -65,3 +81,12 @@ class Template:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _dated(source: str, today: date | None) -> str:
+    """transformers lets no function into a template, so a macro takes the place of its clock."""
+    if today is None or "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall(r"%-?[A-Za-z]", source)))
+    filters = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

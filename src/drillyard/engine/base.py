@@ -90,7 +90,8 @@ class Engine(ABC):
     def _draft(self, prompt: Prompt) -> Draft:
         if prompt.schema is not None:
             return Draft(prompt, self.grammars.cursor(prompt.schema), self.stop_ids)
-        return Draft(prompt, None, self.stop_ids, self.grammars.guide(prompt.hint) if prompt.hint else None)
+        guide = self.grammars.guide(prompt.hint) if prompt.hint else None
+        return Draft(prompt, None, self.stop_ids, guide, self.grammars.known)
 
     @abstractmethod
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:

@@ -15,11 +15,17 @@ class Draft:
     """Tokens that the grammar forces are written at once; the draft only ever waits at a real choice."""
 
     def __init__(
-        self, prompt: Prompt, cursor: Cursor | None, stop_ids: Collection[int], guide: Guide | None = None
+        self,
+        prompt: Prompt,
+        cursor: Cursor | None,
+        stop_ids: Collection[int],
+        guide: Guide | None = None,
+        known: Allowed | None = None,
     ) -> None:
+        """`known` holds the ids that may be drawn where there is no grammar; by default, all."""
         self.prompt = prompt
         self.tokens: list[int] = []
-        self.allowed: Allowed | None = None
+        self.allowed = known
         self.rng = Random(prompt.seed)
         self._cursor = cursor
         self._guide = guide
@@ -44,17 +50,17 @@ class Draft:
         return self._guide.guess()[: self.prompt.max_new_tokens - len(self.tokens) - 1] if self._guide else []
 
     def row(self) -> Row:
-        allowed = tuple(self._history) if self._cursor else None
+        allowed = tuple(self._history) if self.allowed else None
         return Row(self.prompt.context, tuple(self.tokens), allowed, self.finished)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
         if self._guide and not self._guide.follows(token):
             self._guide = None
-        if self._cursor and self.allowed:
+        if self.allowed:
             self._history.append(self.allowed)
-            if not self.finished:
-                self._cursor.consume(token)
+        if self._cursor and not self.finished:
+            self._cursor.consume(token)
 
     def _write_forced(self) -> None:
         while self._cursor and not self.done:

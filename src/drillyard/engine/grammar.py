@@ -18,11 +18,11 @@ from drillyard.errors import InputError
 class Cursor:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: Any, known: Allowed | None) -> None:
+        self._matcher, self._known = matcher, known
 
     def allowed(self) -> Allowed:
-        return _interned(self._matcher.compute_bitmask())
+        return _interned(self._matcher.compute_bitmask(), self._known)
 
     def consume(self, token: int) -> None:
         if not self._matcher.consume_token(token):
@@ -66,7 +66,7 @@ class Grammars:
         return schema if isinstance(schema, str) else json_grammar(schema)
 
     def cursor(self, schema: Mapping[str, Any] | str) -> Cursor:
-        return Cursor(self._matcher(schema))
+        return Cursor(self._matcher(schema), self.known)
 
     def guide(self, hint: Mapping[str, Any] | str) -> Guide | None:
         """A hint that cannot be compiled is merely no help."""
@@ -77,6 +77,15 @@ class Grammars:
 
     def _matcher(self, schema: Mapping[str, Any] | str) -> Any:
         return self._compiled(self.source(schema)).deep_copy()
+
+    @cached_property
+    def known(self) -> Allowed | None:
+        """The ids that have both a token and an embedding, or None if all do. Models often pad their vocabulary."""
+        ids = np.fromiter(self._tokenizer.get_vocab().values(), np.int64)
+        mask = np.zeros(self._vocabulary_size, np.bool_)
+        mask[ids[ids < len(mask)]] = True
+        exact = mask.all() and len(ids) == len(mask)
+        return None if exact else _interned(np.packbits(mask, bitorder="little").tobytes())
 
     @cached_property
     def _vocabulary(self) -> Any:
@@ -93,8 +102,9 @@ class Grammars:
 
 
 @lru_cache(1024)
-def _interned(bits: bytes) -> Allowed:
-    return Allowed(bits, int.from_bytes(bits, "little").bit_count())
+def _interned(bits: bytes, within: Allowed | None = None) -> Allowed:
+    mask = int.from_bytes(bits, "little") & (int.from_bytes(within.bits, "little") if within else -1)
+    return Allowed(mask.to_bytes(len(bits), "little"), mask.bit_count())
 
 
 def last_token(allowed: Allowed) -> int:
@@ -122,9 +132,12 @@ def restricted_logits(logits_nv: Tensor, distributions: Sequence[Distribution]) 
     """A copy in float32 for each distribution, with every forbidden token at minus infinity."""
     origins_d = torch.tensor([one.origin for one in distributions], device=logits_nv.device)
     logits_dv = logits_nv.index_select(0, origins_d).float()
-    if not any(one.allowed for one in distributions):
+    masks = {one.allowed for one in distributions}
+    if masks == {None}:
         return logits_dv
-    forbidden = np.zeros(logits_dv.shape, dtype=np.bool_)
+    # Without a grammar every row has the same mask, and a GPU need not be sent a copy for each.
+    distributions = distributions[:1] if len(masks) == 1 else distributions
+    forbidden = np.zeros((len(distributions), logits_dv.shape[1]), dtype=np.bool_)
     for row, (_, allowed) in zip(forbidden, distributions, strict=True):
         if allowed:
             row[:] = ~allowed_mask(allowed, len(row))

@@ -33,11 +33,12 @@ def narrowed_head(model: Any, choices: Iterable[Allowed | None]) -> Iterator[Non
 
 
 def _few_tokens(choices: set[Allowed | None], head: torch.nn.Linear) -> Tensor | None:
-    masks = [allowed_mask(allowed, head.out_features) for allowed in choices if allowed]
+    most = MAX_SHARE * head.out_features
+    masks = [allowed_mask(allowed, head.out_features) for allowed in choices if allowed and allowed.count <= most]
     if len(masks) < len(choices):
         return None
     tokens = np.flatnonzero(np.any(masks, axis=0))
-    return torch.from_numpy(tokens).to(head.weight.device) if len(tokens) <= MAX_SHARE * head.out_features else None
+    return torch.from_numpy(tokens).to(head.weight.device) if len(tokens) <= most else None
 
 
 def _forward(head: torch.nn.Linear, tokens_t: Tensor, states: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Row:
-    """One turn exactly as it was sampled. `allowed` is None without a grammar."""
+    """One turn exactly as it was sampled. `allowed` is None where every id could be drawn."""
 
     context: tuple[int, ...]
     sampled: tuple[int, ...]

@@ -55,6 +55,10 @@ class Turn:
     seat: str = AGENT
     index: int = 0
     view: Any = None
+    #: The start of the answer, which a model goes on from. The action is what follows it.
+    prefill: str = ""
+    #: The last message is a prompt given as text. If the model's chat template is on it already, it is used as it is.
+    from_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,9 @@ class Episode(ABC):
 
     @abstractmethod
     def outcome(self) -> Outcome: ...
+
+    def note_reasoning(self, thought: str) -> None:  # noqa: B027 (most rewards ignore it)
+        """Hears what a model thought, before `act` takes the action that followed."""
 
     def forfeit(self) -> bool:
         """End now, at a cost, because the player ran out of turns or context.

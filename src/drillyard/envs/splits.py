@@ -42,6 +42,18 @@ def draw_scenarios(
     return list(islice(_alternate([stream(difficulty) for difficulty in difficulties]), count))
 
 
+def count_episodes(env: Environment, split: Split, most: int, difficulties: Sequence[str], seed: int) -> int:
+    """How many episodes a split has, up to `most`. No scenario is built."""
+    found: set[str] = set()
+    for difficulty in difficulties:
+        for episode in env.episodes(difficulty, derive_rng(seed, split, difficulty)):
+            if len(found) >= most:
+                return most
+            if (env.split(episode) or split_of(episode)) == split:
+                found.add(episode)
+    return len(found)
+
+
 def _alternate(streams: list[Iterator[Scenario]]) -> Iterator[Scenario]:
     while streams:
         stream = streams.pop(0)

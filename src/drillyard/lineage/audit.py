@@ -143,6 +143,9 @@ def _node(chain: Chain, key: str) -> Node:
 def _origins(account: Account) -> Iterator[str]:
     if account.base:
         yield f"base model {account.base.source} at {account.base.revision[:12]}: {_files(len(account.base_files))}"
+    if adapter := account.base and account.base.adapter:
+        files = adapter.archive.files if adapter.archive else {}
+        yield f"adapter {adapter.source} at {adapter.revision[:12]}: {_files(len(files))}"
     if account.step == "scenarios":
         count = len(account.source) + sum(len(manifest.files) for manifest in account.inputs)
         yield f"environment {account.env_name}: {_files(count)} of source"

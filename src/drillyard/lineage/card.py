@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from drillyard.lineage.dossier import Dossier
+from drillyard.models.base import PinnedBase
 from drillyard.registry.promotions import Move
 from drillyard.steps.fidelity import Fidelity
 from drillyard.steps.publish import FIDELITY
@@ -18,10 +19,11 @@ from drillyard.steps.train import SUMMARY, TrainingSummary
 def model_card(dossier: Dossier, moves: Sequence[Move]) -> str:
     version, train = dossier.version, dossier.steps["train"]
     board = dossier.load(Scoreboard, "publish", SCORES)
+    method = "trained with GRPO" if _used_grpo(dossier) else "fine-tuned"
     sections = [
         f"---\n{yaml.safe_dump(_metadata(dossier, board), sort_keys=False)}---",
         f"# {_text(version.name)}, version {version.number}",
-        f"{_text(_base_name(dossier))}, trained with GRPO by Drillyard to act in {_text(train.env_name)}.",
+        f"{_text(_public_name(train.base))}, {method} by Drillyard to act in {_text(train.env_name)}.",
         "## Results",
         *_results(board),
         "## Promotion",
@@ -45,7 +47,7 @@ def _metadata(dossier: Dossier, board: Scoreboard) -> dict[str, object]:
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
         **({"base_model": train.base.source} if train.base and train.base.kind == "hub" else {}),
-        "tags": ["drillyard", "grpo", "reinforcement-learning"],
+        "tags": ["drillyard", *(("grpo", "reinforcement-learning") if _used_grpo(dossier) else ("sft",))],
         "model-index": [{"name": dossier.version.name, "results": [result]}],
     }
 
@@ -84,8 +86,11 @@ def _facts(dossier: Dossier) -> list[tuple[str, object]]:
     train, recipe = dossier.steps["train"], dossier.steps["train"].recipe or {}
     summary, settings = dossier.load(TrainingSummary, "train", SUMMARY), recipe["train"]
     trained = f"LoRA of rank {settings['lora']['rank']}" if settings["lora"] else "all weights"
+    adapter = train.base and train.base.adapter
     facts = {
-        "Base model": f"{_base_name(dossier)} at {train.base.revision}" if train.base else None,
+        "Base model": train.base and f"{_public_name(train.base)} at {train.base.revision}",
+        "Adapter that training started from": adapter and f"{_public_name(adapter)} at {adapter.revision}",
+        "Warm start": summary.warm_start_losses and f"{len(summary.warm_start_losses)} supervised steps",
         "Continued from": train.parent and f"version {train.parent.version}",
         "Training": f"{summary.steps} steps of {settings['scenarios_per_step']} scenarios by {settings['group_size']} "
         f"rollouts, {trained}, in {summary.precision} on {summary.device}",
@@ -113,10 +118,13 @@ def _limits(dossier: Dossier, board: Scoreboard) -> Iterable[str]:
     yield f"`drillyard audit {dossier.version.uri}` verifies its origin, given access to its registry and store."
 
 
-def _base_name(dossier: Dossier) -> str:
+def _used_grpo(dossier: Dossier) -> bool:
+    return dossier.load(TrainingSummary, "train", SUMMARY).steps > 0
+
+
+def _public_name(source: PinnedBase | None) -> str:
     """A card may be published, and a folder's path is private."""
-    base = dossier.steps["train"].base
-    return "" if base is None else base.source if base.kind == "hub" else Path(base.source).name
+    return "" if source is None else source.source if source.kind == "hub" else Path(source.source).name
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

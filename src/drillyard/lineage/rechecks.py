@@ -84,8 +84,12 @@ class Rechecks:
     def _made_from_its_inputs(self, key: str, register: Account) -> None:
         train, merge = self._inspector.linked(register, "train"), self._inspector.linked(register, "publish").results[1]
         registered = {name: entry for name, entry in register.files.items() if name.startswith(f"{MODEL}/")}
-        made_from = (train.results[0].digest_under(WEIGHTS), train.base and train.base.revision)
-        if registered != merge.under(MODEL) or (merge.inputs["weights"], merge.inputs["base"]) != made_from:
+        made_from = {
+            "weights": train.results[0].digest_under(WEIGHTS),
+            "base": train.base and train.base.revision,
+            "adapter": train.base and train.base.adapter and train.base.adapter.revision,
+        }
+        if registered != merge.under(MODEL) or any(merge.inputs.get(name) != made_from[name] for name in made_from):
             self._inspector.fault(
                 "chain", f"{self._inspector.locate(key)} registers a model that its run did not make."
             )

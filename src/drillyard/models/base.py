@@ -1,15 +1,26 @@
-"""Pinning the base model, and bringing its files. Nothing here loads weights."""
+"""Pinning the base model and a user's adapter, and bringing their files. Nothing here loads weights."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from drillyard.errors import InputError
-from drillyard.models.files import folder_digest, link_files, model_files, require_model_folder
-from drillyard.models.hub import hub_commit, hub_folder
+from drillyard.models.files import (
+    ADAPTER_WEIGHTS,
+    PROCESSOR_FILES,
+    adapter_files,
+    folder_digest,
+    folder_entries,
+    link_files,
+    require_model_folder,
+)
+from drillyard.models.hub import hub_adapter, hub_folder
+from drillyard.models.sources import Source, find_sources
 from drillyard.recipe.settings import ModelSettings
-from drillyard.store import Manifest, Store, open_store
+from drillyard.store import Manifest, Store
+from drillyard.store.manifest import digest_files
 from drillyard.store.store import key_for
 
 _ARCHIVE = "base"
@@ -25,50 +36,72 @@ class PinnedBase(BaseModel):
     revision: str
     #: The store's copy, after which nothing reads `source` again.
     archive: Manifest | None = None
+    #: The user's own adapter for this base, which training starts from.
+    adapter: "PinnedBase | None" = None
+    #: The recipe named a 4-bit copy of this base.
+    four_bit: bool = False
+
+    @property
+    def archives(self) -> list[Manifest]:
+        return [pinned.archive for pinned in (self, self.adapter) if pinned and pinned.archive]
+
+    @property
+    def start_identity(self) -> str:
+        """Tells the weights that training starts from, adapter included, from all others."""
+        return f"{self.revision}+{self.adapter.revision}" if self.adapter else self.revision
 
 
 def pin_base(settings: ModelSettings, store: Store | None = None) -> PinnedBase:
-    """A store that other machines share gets a copy of the files."""
-    source = settings.base
-    if store and source.startswith("s3://"):
-        with store.scratch() as scratch:
-            folder = _download(source, scratch)
-            return _archived(PinnedBase(kind="s3", source=source, revision=folder_digest(folder)), store, folder)
-    if Path(source).is_absolute():
-        require_model_folder(Path(source), "model.base")
-        base = PinnedBase(kind="folder", source=source, revision=folder_digest(Path(source)))
-    elif store and store.find(_ARCHIVE, key_for({"revision": settings.revision})):
-        return _archived(PinnedBase(kind="hub", source=source, revision=settings.revision), store)
-    else:
-        base = PinnedBase(kind="hub", source=source, revision=hub_commit(source, settings.revision))
+    """A store that other machines share gets a copy of the base. Every store gets a copy of an adapter."""
+    if store and not settings.adapter and _archived_alone(settings, store):
+        return _archived(PinnedBase(kind="hub", source=settings.base, revision=settings.revision), store)
+    with store.scratch() if store else nullcontext() as scratch:
+        sources = find_sources(settings, scratch)
+        source = sources.base
+        if source.kind != "hub":
+            require_model_folder(source.folder, "model.base")
+        base = PinnedBase(
+            kind=source.kind,
+            source=source.name,
+            revision=source.commit or folder_digest(source.folder),
+            adapter=sources.adapter and _pin_adapter(sources.adapter, store),
+            four_bit=sources.four_bit,
+        )
+        if store and source.kind == "s3":
+            return _archived(base, store, source.folder)
     return _archived(base, store) if store and "://" in store.backend.locate("") else base
 
 
 def base_folder(base: PinnedBase, store: Store | None = None, *, weights: bool = True) -> Path:
     """The pinned files on this machine; without `weights`, at least the tokenizer and the configuration."""
     if store and base.archive:
-        paths = {name: store.open(base.archive, name) for name in base.archive.files if weights or not _large(name)}
-        return paths["config.json"].parent
+        paths = [store.open(base.archive, name) for name in base.archive.files if weights or not _large(name)]
+        return min(path.parent for path in paths)
     if base.kind == "hub":
         return hub_folder(base.source, base.revision, weights=weights)
     require_model_folder(Path(base.source), "model.base")
-    if weights and folder_digest(Path(base.source)) != base.revision:
+    if weights and base.revision not in _digests(Path(base.source)):
         raise InputError(f"The files in {base.source} have changed since the run began. Start a new run.")
     return Path(base.source)
 
 
-def tokenizer_folder(settings: ModelSettings) -> Path:
-    """The tokenizer and the configuration of a base that no run has pinned."""
-    if settings.base.startswith("s3://"):
-        raise InputError(f"model.base {settings.base} is read only by a run that trains.")
-    if Path(settings.base).is_absolute():
-        require_model_folder(Path(settings.base), "model.base")
-        return Path(settings.base)
-    return hub_folder(settings.base, hub_commit(settings.base, settings.revision), weights=False)
+def _digests(folder: Path) -> set[str]:
+    """Of a folder's files, and of those that Drillyard 0.1.0 pinned, which left a processor's out."""
+    entries = folder_entries(folder)
+    earlier = {name: entry for name, entry in entries.items() if not PROCESSOR_FILES.fullmatch(name)}
+    return {digest_files(entries), digest_files(earlier)}
 
 
 def _large(name: str) -> bool:
     return name.endswith(".safetensors")
+
+
+def _archived_alone(settings: ModelSettings, store: Store) -> bool:
+    """Whether the recipe names a commit that the store holds, with no adapter beside it. The Hub is then not asked."""
+    if Path(settings.base).is_absolute() or "://" in settings.base:
+        return False
+    base, adapter = (store.find(_ARCHIVE, key_for({part: settings.revision})) for part in ("revision", "adapter"))
+    return base is not None and adapter is None
 
 
 def _archived(base: PinnedBase, store: Store, folder: Path | None = None) -> PinnedBase:
@@ -78,15 +111,10 @@ def _archived(base: PinnedBase, store: Store, folder: Path | None = None) -> Pin
     return base.model_copy(update={"archive": store.produce(_ARCHIVE, {"revision": base.revision}, link)})
 
 
-def _download(uri: str, scratch: Path) -> Path:
-    parent, _, name = uri.rstrip("/").rpartition("/")
-    if parent == "s3:/":
-        raise InputError(f"model.base is the bucket {uri}. Name a folder in it, such as s3://{name}/my-model.")
-    backend = open_store(parent, scratch).backend
-    files = model_files(key.removeprefix(f"{name}/") for key in backend.keys(name))
-    if "config.json" not in files:
-        raise InputError(f"model.base {uri} has no config.json. Name a Hugging Face model folder.")
-    for file in files:
-        backend.download(f"{name}/{file}")
-    require_model_folder(backend.mirror(name), f"model.base {uri}")
-    return backend.mirror(name)
+def _pin_adapter(source: Source, store: Store | None) -> PinnedBase:
+    folder = hub_adapter(source.name, source.commit) if source.commit else source.folder
+    if ADAPTER_WEIGHTS not in (names := adapter_files(folder)):
+        raise InputError(f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. Save it again with save_pretrained().")
+    revision = source.commit or folder_digest(folder, names)
+    archive = store and store.produce(_ARCHIVE, {"adapter": revision}, lambda to: link_files(folder, to, names))
+    return PinnedBase(kind=source.kind, source=source.name, revision=revision, archive=archive)

@@ -3,30 +3,33 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
+from drillyard.dialect.architecture import context_limit
 from drillyard.dialect.errors import DialectError
-from drillyard.dialect.speech import Dialect, context_limit
+from drillyard.dialect.speech import Dialect
+from drillyard.dialect.template import Template
+from drillyard.dialect.templated import as_templated, looks_templated
 from drillyard.engine.rows import Row
 from drillyard.envs import Message, Turn
 from drillyard.envs.protocol import Tool
 from drillyard.errors import InputError
+from drillyard.models.pretrained import read_config
 from drillyard.recipe.decoding import DecodingSettings
 from drillyard.rollout.trajectory import Answer
 
 
 class Chat:
-    """Reads no weights."""
+    """Turns messages into a model's tokens and back. It needs only the tokenizer."""
 
     def __init__(self, folder: Path, decoding: DecodingSettings) -> None:
         self.decoding = decoding
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        if not self.tokenizer.chat_template:
-            raise InputError("model.base has no chat template. Use an instruction-tuned model.")
         #: Every id that ends a turn; the template's own comes first.
         self.stop_ids = _stop_ids(self.tokenizer, folder)
         self._folder = folder
@@ -35,6 +38,7 @@ class Chat:
             self.stop_ids,
             reasoning_tokens=decoding.reasoning_tokens,
             plain_tools=decoding.tools == "plain",
+            today=decoding.date or _judged_date(folder),
         )
         #: What reasoning can add to train.max_new_tokens.
         self.preamble_tokens = self._dialect.preamble_tokens
@@ -42,17 +46,48 @@ class Chat:
     @cached_property
     def context_limit(self) -> int | None:
         """The most tokens of a prompt and its answer together."""
-        return context_limit(AutoConfig.from_pretrained(self._folder), self.decoding.max_context_tokens)
+        return context_limit(read_config(self._folder), self.decoding.max_context_tokens)
 
     def context(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), earlier: Row | None = None
     ) -> tuple[int, ...]:
-        """Extends the ids of an earlier turn wherever the template leaves that turn as it was."""
+        return self.prompt(Turn(messages=messages, tools=tools), earlier)
+
+    def prompt(self, turn: Turn, earlier: Row | None = None) -> tuple[int, ...]:
+        """The turn's tokens. They extend those of an earlier turn wherever the template leaves that as it was."""
+        before = earlier.context + earlier.sampled if earlier else ()
         with _as_input_error():
-            return self._dialect.context(messages, _listed(tools), earlier.context + earlier.sampled if earlier else ())
+            return self._dialect.context(
+                turn.messages, _listed(turn.tools), before, prefill=turn.prefill, from_text=turn.from_text
+            )
 
     def prompt_length(self, turn: Turn) -> int:
-        return len(self.context(turn.messages, turn.tools))
+        return len(self.prompt(turn))
+
+    def prompt_text(self, turn: Turn) -> str:
+        return self._dialect.template.decode(self.prompt(turn))
+
+    def wraps_twice(self, turn: Turn) -> bool:
+        """Whether the turn's text holds another model's template, inside which it will get this one's."""
+        text, template = str(turn.messages[-1].get("content")), self._dialect.template
+        return turn.from_text and not template.is_plain and looks_templated(text) and not as_templated(template, text)
+
+    def probe(self, text: str) -> Row:
+        """The text as an answer to itself, for comparing models."""
+        return self.demonstration(Turn(messages=[{"role": "user", "content": text}]), text)
+
+    def require_fit(self, embeddings: int) -> None:
+        """Refuse a tokenizer that can give ids for which the model has no embedding."""
+        # Gemma 3's smallest model lacks its family's image token, which no text can spell.
+        written = {*self.stop_ids, *self.probe("?").context}
+        source, added = str(self.tokenizer.chat_template), self.tokenizer.added_tokens_decoder
+        unused = {n for n, token in added.items() if token.special and token.content not in source} - written
+        if beyond := {n: text for text, n in self.tokenizer.get_vocab().items() if n >= embeddings and n not in unused}:
+            raise InputError(
+                f"The tokenizer of model.base has {len(beyond)} tokens, such as {beyond[min(beyond)]!r}, beyond the "
+                f"model's {embeddings} embeddings. Call resize_token_embeddings(len(tokenizer)) and save the model "
+                "again, or restore the tokenizer that it came with."
+            )
 
     def grammar(self, turn: Turn, *, constrained: bool) -> str | None:
         with _as_input_error():
@@ -67,9 +102,8 @@ class Chat:
         return self._dialect.template.decode(row.sampled[:-1] if row.finished else row.sampled)
 
     def demonstration(self, turn: Turn, answer: str) -> Row:
-        # Scripts do not reason. Their empty thought is context, or the model would learn not to think.
         thought, action = self._dialect.write(answer, _listed(turn.tools))
-        return Row(self.context(turn.messages, turn.tools) + thought, action)
+        return Row(self.prompt(turn) + thought, action)
 
 
 def _listed(tools: Sequence[Tool]) -> list[dict[str, Any]]:
@@ -84,10 +118,18 @@ def _as_input_error() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
+def _judged_date(folder: Path) -> date | None:
+    """The date that a registered version was trained and judged under."""
+    path = folder / "decoding.json"
+    pinned = json.loads(path.read_bytes()).get("date") if path.is_file() else None
+    return date.fromisoformat(pinned) if pinned else None
+
+
 def _stop_ids(tokenizer: Any, folder: Path) -> tuple[int, ...]:
     marker = "drillyard-marker"
     conversation = [{"role": "user", "content": "?"}, {"role": "assistant", "content": marker}]
-    ending = tokenizer.apply_chat_template(conversation, tokenize=False).rpartition(marker)[2]
+    with _as_input_error():
+        ending = Template(tokenizer).render(conversation, prompt=False).rpartition(marker)[2]
     added = tokenizer.added_tokens_decoder
     ids = [token for token in tokenizer.encode(ending, add_special_tokens=False) if token in added]
     special = [token for token in ids if added[token].special]

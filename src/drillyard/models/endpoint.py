@@ -12,6 +12,7 @@ from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
 from drillyard.dialect.messages import normalise
+from drillyard.dialect.templated import looks_templated
 from drillyard.envs import Turn
 from drillyard.errors import InputError, ServiceError, suggest
 from drillyard.rollout.policy import Request
@@ -123,9 +124,17 @@ class EndpointPolicy:
 
     def _body(self, turn: Turn) -> dict[str, Any]:
         messages = normalise(turn.messages)
+        if turn.from_text and looks_templated(messages[-1]["content"]):
+            raise InputError(
+                "The prompts hold a chat template's markup, and a server would put its own round them. "
+                "Give them as messages, or name the model's folder or models:/ URI in --policy."
+            )
         for call in (call for message in messages for call in message.get("tool_calls", ())):
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
         body: dict[str, Any] = {"messages": messages, "temperature": 0}
+        if turn.prefill:
+            messages.append({"role": "assistant", "content": turn.prefill})
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
         if not self._endpoint.is_mlflow:  # A registered version knows the limit that it was judged under.
             body["max_tokens"] = self._max_tokens
         if turn.tools:

@@ -1,20 +1,27 @@
-"""Which files make up a Hugging Face model folder."""
+"""Which files make up a Hugging Face model folder, and which an adapter's."""
 
 import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from drillyard.errors import InputError
 from drillyard.store.manifest import FileEntry, digest_files
 
-_LICENCES = r"(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*"
-_TOKENIZER_FILES = (
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+#: Where an assembled folder keeps the adapter that the user brought.
+OWN_ADAPTER = "drillyard-adapter"
+
+TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json|merges\.txt|vocab\.txt"
     r"|[^/]+\.(model|tiktoken|jinja)|additional_chat_templates/[^/]+\.jinja"
 )
+PROCESSOR_FILES = re.compile(r"\w*processor_config\.json")
 #: What the merged model inherits unchanged.
-INHERITED_FILES = re.compile(f"{_TOKENIZER_FILES}|{_LICENCES}")
+INHERITED_FILES = re.compile(
+    rf"{TOKENIZER_FILES.pattern}|{PROCESSOR_FILES.pattern}|(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*"
+)
 _MODEL_FILES = re.compile(
     rf"{INHERITED_FILES.pattern}|README\.md|(generation_)?config\.json|model[^/]*\.safetensors(\.index\.json)?"
 )
@@ -29,36 +36,38 @@ def folder_files(folder: Path) -> list[str]:
     return model_files(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
-def folder_entries(folder: Path) -> dict[str, FileEntry]:
-    return {name: FileEntry.of(folder / name) for name in folder_files(folder)}
+def adapter_files(folder: Path) -> list[str]:
+    """The adapter in a folder, with the tokenizer that was saved beside it; none if the folder holds no adapter."""
+    own = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if (folder / name).is_file()]
+    return [*own, *filter(TOKENIZER_FILES.fullmatch, folder_files(folder))] if own else []
 
 
-def folder_digest(folder: Path) -> str:
-    return digest_files(folder_entries(folder))
+def folder_entries(folder: Path, names: Iterable[str] | None = None) -> dict[str, FileEntry]:
+    return {name: FileEntry.of(folder / name) for name in (folder_files(folder) if names is None else names)}
+
+
+def folder_digest(folder: Path, names: Iterable[str] | None = None) -> str:
+    return digest_files(folder_entries(folder, names))
+
+
+def read_settings(path: Path, place: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{place}: its {path.name} is not a JSON object. Restore the file.") from error
 
 
 def require_model_folder(folder: Path, setting: str) -> None:
     if not (folder / "config.json").is_file():
         raise InputError(f"{setting}: {folder} is no folder with a config.json. Name a Hugging Face model folder.")
-    require_plain_weights(folder / "config.json", f"{setting} {folder}")
+    if "quantization_config" in read_settings(folder / "config.json", f"{setting} {folder}"):
+        raise InputError(f"{setting} {folder} is quantised. Name its 16-bit original.")
     if not any(folder.glob("model*.safetensors")):
         raise InputError(f"{setting}: {folder} has no model.safetensors. Convert the weights with save_pretrained().")
 
 
-def require_plain_weights(config: Path, place: str) -> None:
-    try:
-        quantised = "quantization_config" in json.loads(config.read_bytes())
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{place}: its config.json is not a JSON object. Restore the file.") from error
-    if quantised:
-        raise InputError(
-            f"{place} is quantised, and merging into rounded weights loses the training. "
-            "Name its 16-bit original, and set model.load_in_4bit: true."
-        )
-
-
-def link_files(folder: Path, target: Path) -> None:
+def link_files(folder: Path, target: Path, names: Iterable[str] | None = None) -> None:
     """The store then copies or uploads the model's files without a copy in between."""
-    for name in folder_files(folder):
+    for name in folder_files(folder) if names is None else names:
         (target / name).parent.mkdir(exist_ok=True)
         (target / name).symlink_to((folder / name).resolve())

@@ -1,24 +1,27 @@
 """From a folder of weights to an engine."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import BitsAndBytesConfig, GenerationConfig
 
 from drillyard.engine.base import Engine
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.selection import select_engine
 from drillyard.errors import InputError
+from drillyard.models.adapters import attach_own_adapter, fold
 from drillyard.models.chat import Chat
+from drillyard.models.files import ADAPTER_CONFIG, OWN_ADAPTER
 from drillyard.models.hardware import Hardware, settle_heap
+from drillyard.models.merge import merge
+from drillyard.models.pretrained import load_pretrained
 from drillyard.progress import say
 from drillyard.recipe.training import ComputeSettings
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_model(
@@ -26,14 +29,8 @@ def load_model(
 ) -> Any:
     """`weights` is an adapter for the base, or a full set of weights that replaces it."""
     settle_heap()
-    transformers.logging.disable_progress_bar()
     is_adapter = weights is not None and (weights / ADAPTER_CONFIG).is_file()
-    model = AutoModelForCausalLM.from_pretrained(
-        base if is_adapter or weights is None else weights,
-        dtype=hardware.dtype,
-        device_map={"": torch.cuda.current_device() if hardware.device == "cuda" else "cpu"},
-        **({"quantization_config": _four_bit(hardware)} if four_bit else {}),
-    )
+    model = _load_folder(base if is_adapter or weights is None else weights, hardware, four_bit)
     # A model's own sampling defaults, such as a repetition penalty, would skew what the engine draws.
     model.generation_config = GenerationConfig(
         **{key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -62,6 +59,26 @@ def build_engine(model: Any, chat: Chat, compute: ComputeSettings) -> Engine:
     if obstacle:
         say(f"  Taking the slower plain path for this model: {obstacle}.")
     return engine
+
+
+def _load_folder(folder: Path, hardware: Hardware, four_bit: bool) -> Any:
+    """With the user's own adapter merged in, if the folder has one."""
+    adapter = folder / OWN_ADAPTER
+    if four_bit and adapter.is_dir():
+        # Merging into 4-bit weights would round most of the adapter away, so it comes before the quantisation.
+        with TemporaryDirectory() as merged:
+            merge(folder, None, Path(merged), "bfloat16", stop_ids=[0])
+            return _load_folder(Path(merged), hardware, four_bit)
+    model = load_pretrained(
+        folder,
+        dtype=hardware.dtype,
+        device_map={"": torch.cuda.current_device() if hardware.device == "cuda" else "cpu"},
+        **({"quantization_config": _four_bit(hardware)} if four_bit else {}),
+    ).model
+    if not adapter.is_dir():
+        return model
+    # PEFT froze the weights that it did not train.
+    return fold(attach_own_adapter(model, adapter), hardware.dtype)[0].requires_grad_()
 
 
 def _four_bit(hardware: Hardware) -> Any:

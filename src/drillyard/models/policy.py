@@ -57,7 +57,7 @@ class ModelPolicy:
         """None when the conversation has outgrown the context."""
         turn, limit = request.turn, self.chat.context_limit
         # Greedy play is what gets judged, so it sees what a server would: text, tokenised afresh.
-        context = self.chat.context(turn.messages, turn.tools, _last_row(request) if self.temperature else None)
+        context = self.chat.prompt(turn, _last_row(request) if self.temperature else None)
         new_tokens = self.chat.preamble_tokens + self.max_new_tokens
         if limit is None or len(context) + new_tokens <= limit:
             grammar = self.chat.grammar(turn, constrained=self.grammar)

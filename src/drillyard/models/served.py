@@ -1,5 +1,6 @@
 """The decoding that a version was judged under. It is saved beside the weights, and servers follow it."""
 
+import datetime
 from typing import Any, Self
 
 from drillyard.envs import Environment
@@ -14,6 +15,8 @@ class ServedDecoding(Record):
     tools: str
     reasoning_tokens: int
     max_context_tokens: int | None
+    #: What a chat template that prints the date is told.
+    date: datetime.date | None = None
     max_new_tokens: int
     #: For requests that bring no schema of their own.
     action_schema: dict[str, Any] | None

@@ -33,6 +33,9 @@ FindingName = Literal[
     "duplicate-scenarios",
     "heldout-overlap",
     "prompt-too-long",
+    "templated-twice",
+    "thought-unseen",
+    "too-few-heldout",
     "untested",
 ]
 

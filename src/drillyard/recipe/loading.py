@@ -1,12 +1,13 @@
 """From a file or a built-in name, plus overrides, to a validated recipe."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError, blaming, redact, suggest
 from drillyard.recipe.settings import Recipe
-from drillyard.recipe.task_files import anchored
+from drillyard.recipe.task_files import NO_TEMPLATE, OWN_FILES, anchored
 from drillyard.recipe.validation import validate
 from drillyard.recipe.yaml_text import MAX_BYTES, parse_yaml
 
@@ -58,16 +59,18 @@ def _apply(data: dict[str, Any], override: str) -> None:
         # A copy, since YAML aliases can make two sections one object.
         data[section] = dict(inner)
         data = data[section]
-    data[name] = parse_yaml(text.encode(errors="replace"), f"--set {key}")
+    data[name] = parse_yaml(text.encode(errors="replace"), f"--set {key}", name)
 
 
 def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
-    model, env = data.get("model"), data.get("env")
-    if isinstance(model, dict) and isinstance(base := model.get("base"), str) and base:
-        candidate = folder / Path(base).expanduser()
-        if candidate.is_dir() or base.startswith((".", "~")):
-            model["base"] = str(candidate.resolve())
-    if isinstance(env, dict):
+    for section, name in (("model", "base"), ("model", "adapter"), ("model", "original"), *OWN_FILES):
+        settings = data.get(section)
+        if isinstance(settings, dict) and isinstance(text := settings.get(name), str) and text:
+            path = folder / Path(text).expanduser()
+            is_file = (section, name) in OWN_FILES
+            if text != NO_TEMPLATE if is_file else os.path.isdir(path) or text.startswith((".", "~")):  # noqa: PTH112
+                settings[name] = str(path.resolve())
+    if isinstance(env := data.get("env"), dict):
         data["env"] = anchored(env, folder)
 
 

@@ -9,8 +9,11 @@ env.files: Further files and folders that the task's code needs.
 env.roles: The roles to train and score; by default all.
 env.others: Who plays the other seats in training.
 env.max_turns: A seat that has had this many turns forfeits.
-model.base: A Hub id, a folder or an `s3://` prefix.
+model.base: The model to train, or a PEFT adapter for one, as a Hub id, a folder or an `s3://` prefix.
 model.revision: A branch, tag or commit on the Hub.
+model.adapter: A PEFT adapter of your own for `model.base`. Training starts from it, and the registered model includes it.
+model.original: The 16-bit original of a 4-bit `model.base`; by default its name without `-bnb-4bit`.
+model.chat_template: A Jinja file that replaces the model's chat template, or `none` for plain text.
 model.load_in_4bit: Train on a 4-bit copy of the base (QLoRA).
 scenarios.train: Training scenarios.
 scenarios.heldout: Scenarios for evaluation and the gate.
@@ -25,11 +28,13 @@ decoding.grammar: Sample only answers that fit the turn's JSON schema.
 decoding.tools: The model's own tool format where it can be used, or always plain JSON.
 decoding.reasoning_tokens: The most tokens of thought before an action.
 decoding.max_context_tokens: The most tokens of a prompt and its answer; by default the model's limit.
+decoding.date: The date that a chat template prints; by default the day on which the run began.
 train.continue_from: Start from the champion's adapter.
-train.warm_start_steps: Supervised steps on scripted play, before GRPO.
-train.warm_start_from: The script that those steps imitate.
-train.warm_start_learning_rate: Their learning rate.
-train.steps: GRPO's optimiser steps.
+train.warm_start_steps: Supervised steps before GRPO. With `train.warm_start_file`, 0 means one pass over the file.
+train.warm_start_from: The script that the warm start imitates.
+train.warm_start_file: A file of supervised examples that the warm start imitates instead of a script.
+train.warm_start_learning_rate: The warm start's peak learning rate.
+train.steps: GRPO's optimiser steps; 0 for a supervised run.
 train.scenarios_per_step: Scenarios in a step.
 train.group_size: Rollouts of each scenario, at least 2.
 train.max_new_tokens: The most tokens of one action.

@@ -37,7 +37,14 @@ class EnvSettings(Section):
 class ModelSettings(Section):
     base: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     revision: str = "main"
+    adapter: str | None = Field(None, min_length=1)
+    original: str | None = Field(None, min_length=1)
+    chat_template: str | None = Field(None, min_length=1)
     load_in_4bit: bool = False
+
+    @property
+    def reads_s3(self) -> bool:
+        return any(str(name).startswith("s3://") for name in (self.base, self.adapter, self.original))
 
 
 class ScenarioSettings(Section):

@@ -1,4 +1,4 @@
-"""The places in a recipe's `env` that name a user's files, and the names under which those travel."""
+"""The places in a recipe that name a user's files, and the names under which those travel."""
 
 import os
 import re
@@ -6,14 +6,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from drillyard.recipe.settings import EnvSettings
+from drillyard.recipe.settings import EnvSettings, Recipe
 
 DATA_KEY = "env.options.path"
 HUB_PREFIX = "hf://datasets/"
 #: Where the rows of a dataset on the Hub are stored.
 HUB_ROWS = "hub-rows.jsonl"
+#: Files that other sections name, and the folders that they are stored in.
+OWN_FILES = {("model", "chat_template"): "drillyard-template", ("train", "warm_start_file"): "drillyard-examples"}
+NO_TEMPLATE = "none"
 
 _DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.xlsx)")
 
 
 def anchored(env: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -21,9 +25,10 @@ def anchored(env: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     def absolute(key: str, text: str) -> str:
         path = folder / Path(text).expanduser()
-        if key == DATA_KEY and not (path.suffix.lower() in _DATA_SUFFIXES or os.path.isfile(path)):  # noqa: PTH113
+        is_data = path.suffix.lower() in _DATA_SUFFIXES or ("*" in text and path.suffix) or os.path.isfile(path)  # noqa: PTH113
+        if key == DATA_KEY and not is_data:
             # It names something on the Hub, or it is an option of the user's own class.
-            on_hub = text.startswith(HUB_PREFIX) or re.fullmatch(r"\w[\w.-]*/[\w.-]+", text)
+            on_hub = text.startswith(HUB_PREFIX) or (_HUB_ID.fullmatch(text) and not os.path.isdir(path))  # noqa: PTH112
             if on_hub or env.get("id") != "dataset":
                 return text
         return str(path.resolve())
@@ -57,13 +62,29 @@ def named_files(env: EnvSettings) -> list[tuple[str, Path]]:
 def task_folder(env: EnvSettings) -> Path | None:
     """The folder that holds the task's code, or else its data."""
     named = [(key, path) for key, path in named_files(env) if key != "env.files"]
-    folders = [path.parent for key, path in named if key != DATA_KEY] or [path.parent for _, path in named]
+    folders = [path.parent for key, path in named if key != DATA_KEY] or [fixed_part(path) for _, path in named]
     return Path(os.path.commonpath(folders)) if folders else None
 
 
 def stored_name(path: Path, folder: Path) -> str:
     """Never says where the files lay, which would keep a moved project from reusing its results."""
-    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else f"elsewhere/{path.name}"
+    name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else f"elsewhere/{path.name}"
+    return name.replace("*", "_")  # The files that match a pattern are stored in a folder of this name.
+
+
+def fixed_part(path: Path) -> Path:
+    """The folder that holds a file, or all the files that match a pattern."""
+    return next(parent for parent in path.parents if "*" not in str(parent))
+
+
+def own_files(recipe: Recipe) -> dict[str, tuple[Path, str]]:
+    """By their keys, the chat template and the examples that a recipe names: each one's path and stored name."""
+    named = {(section, name): getattr(getattr(recipe, section), name) for section, name in OWN_FILES}
+    return {
+        ".".join(key): (Path(text), stored_name(Path(OWN_FILES[key], Path(text).name), Path()))
+        for key, text in named.items()
+        if text not in (None, NO_TEMPLATE)
+    }
 
 
 def relocated(env: EnvSettings, destination: Path) -> EnvSettings:

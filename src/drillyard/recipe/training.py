@@ -56,8 +56,9 @@ class TrainSettings(Section):
     continue_from: Literal["champion"] | None = None
     warm_start_steps: Whole = Field(0, ge=0, le=1_000_000)
     warm_start_from: Literal["legal", "expert"] = "legal"
+    warm_start_file: str | None = Field(None, min_length=1)
     warm_start_learning_rate: Real = Field(1e-3, gt=0, le=1)
-    steps: Whole = Field(100, ge=1, le=1_000_000)
+    steps: Whole = Field(100, ge=0, le=1_000_000)
     scenarios_per_step: Whole = Field(8, ge=1, le=4096)
     group_size: Whole = Field(8, le=1024, json_schema_extra={"minimum": 2})
     max_new_tokens: Whole = Field(32, ge=1, le=32_768)

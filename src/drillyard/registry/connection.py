@@ -12,8 +12,7 @@ from filelock import FileLock
 from drillyard.errors import DrillyardError, ServiceError, redact
 
 _DEFAULTS = {
-    # Drillyard needs neither of these two outside services.
-    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # Drillyard has no need of this outside service.
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # Its links quote the tracking URI, password and all.

@@ -7,16 +7,18 @@ import json
 import math
 import time
 import uuid
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import torch
 from llguidance import LLMatcher
-from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
+from transformers import AutoConfig, AutoTokenizer, LogitsProcessorList
 
+from ..dialect.architecture import context_limit, model_class
 from ..dialect.grammar import vocabulary
-from ..dialect.messages import read_calls, to_json
-from ..dialect.speech import Dialect, context_limit
+from ..dialect.messages import normalise, read_calls, to_json
+from ..dialect.speech import Dialect
 
 #: Options that would change the answer or its form, with the values that are honoured.
 _FIXED: dict[str, list[Any]] = {
@@ -33,17 +35,21 @@ class ChatServer:
         self._decoding = json.loads((folder / "decoding.json").read_bytes())
         tokenizer = AutoTokenizer.from_pretrained(folder)
         on_gpu = torch.cuda.is_available()
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto" if on_gpu else torch.float32)
+        loader = model_class(AutoConfig.from_pretrained(folder))
+        self._model = loader.from_pretrained(folder, dtype="auto" if on_gpu else torch.float32)
         self._model.to("cuda" if on_gpu else "cpu").eval()
         stops = self._model.generation_config.eos_token_id
         self._stop_ids = stops if isinstance(stops, list) else [stops]
-        self._vocabulary = vocabulary(tokenizer, self._stop_ids, self._model.config.get_text_config().vocab_size)
+        size = self._model.config.get_text_config().vocab_size
+        self._vocabulary = vocabulary(tokenizer, self._stop_ids, size)
+        self._tokenless = sorted(set(range(size)) - set(tokenizer.get_vocab().values()))
         self._limit = context_limit(self._model.config, self._decoding["max_context_tokens"])
         self._dialect = Dialect(
             tokenizer,
             self._stop_ids,
             reasoning_tokens=self._decoding["reasoning_tokens"],
             plain_tools=self._decoding["tools"] == "plain",
+            today=date.fromisoformat(pinned) if (pinned := self._decoding.get("date")) else None,
         )
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
@@ -63,7 +69,10 @@ class ChatServer:
 
     def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
         tools = _tools(request)
-        prompt = self._dialect.context(request["messages"], tools)
+        messages, prefill = request["messages"], ""
+        if request.get("continue_final_message"):
+            messages, prefill = messages[:-1], normalise(messages)[-1]["content"]
+        prompt = self._dialect.context(messages, tools, prefill=prefill)
         tokens = self._generate(prompt, self._dialect.grammar(self._schema(request, tools), tools), request)
         reading = self._dialect.read(tokens, tools)
         message: dict[str, Any] = {"role": "assistant", "content": reading.action}
@@ -102,6 +111,7 @@ class ChatServer:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=new_tokens,
             pad_token_id=self._stop_ids[0],
+            suppress_tokens=self._tokenless or None,
             logits_processor=LogitsProcessorList([self._constraint(grammar, len(prompt))] if grammar else []),
             **({"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}),
         )[0, len(prompt) :].tolist()

@@ -29,6 +29,8 @@ class Table:
         if answer.out_of_context:
             self.ran_out_of = "context"
         else:
+            if answer.reasoning:
+                self.episode.note_reasoning(answer.reasoning)
             self.exchanges.append(Exchange(self.turn, answer, self.episode.act(answer.text)))
             self._turns_taken[self.turn.seat] += 1
         self.turn = self._next_turn()

@@ -19,7 +19,7 @@ class Answer:
 
     text: str
     row: "Row | None" = None
-    #: What the model wrote before its action. It is logged, and never shown to the environment.
+    #: What the model wrote before its action. It is logged, and is no part of the action.
     reasoning: str = ""
     #: The conversation no longer fits the model, so there is no answer.
     out_of_context: bool = False

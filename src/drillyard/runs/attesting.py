@@ -58,7 +58,7 @@ class RunNotary:
             facts["source"] = installed_source(context.env, store.backend.mirror(""))
             facts["remote"] = context.env.blocking or not context.env.replayable
         elif step is Step.TRAIN:
-            facts["inputs"] = [plan.base.archive] if plan.base and plan.base.archive else []
+            facts["inputs"] = plan.base.archives if plan.base else []
             facts |= {"base": plan.base, "base_files": context.base_files, "parent": plan.parent}
         elif step is Step.PUBLISH:
             results.append(merged_model(store, manifest))

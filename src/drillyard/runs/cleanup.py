@@ -26,7 +26,9 @@ DAY_SECONDS = 24 * 3600
 #: A job that was killed never lets go, so it counts as running only this long after its last step began.
 ABANDONED_SECONDS = 14 * DAY_SECONDS
 # Inputs (a user's code, a base model), frozen regression sets and the small records are never removed.
-_KINDS = r"checkpoints/\w+|scenarios|check|warm-start|train|evaluate|merge|publish|plays|confirmation|gate|promote"
+_KINDS = (
+    r"checkpoints/\w+|scenarios|check|rehearsal|warm-start|train|evaluate|merge|publish|plays|confirmation|gate|promote"
+)
 _RESULT = re.compile(rf"((?:{_KINDS})/\w+)/.+")
 
 

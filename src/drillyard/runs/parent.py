@@ -27,6 +27,7 @@ def find_parent(recipe: Recipe, workspace: Workspace) -> tuple[Parent, PinnedBas
     for key, was, now in (
         ("model.base", theirs.model.base, recipe.model.base),
         ("model.revision", theirs.model.revision, recipe.model.revision),
+        ("model.adapter", theirs.model.adapter, recipe.model.adapter),
         ("train.lora", theirs.train.lora, recipe.train.lora),
     ):
         if was != now and now != base.revision:

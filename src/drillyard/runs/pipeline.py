@@ -63,7 +63,7 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
     """The same command continues an interrupted run; after a finished one, it starts a new run that reuses steps."""
     plan = context.plan
     user_code = plan.user_code and plan.user_code.digest
-    parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.revision
+    parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.start_identity
     attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, context.code])
     with _exclusive(context.workspace.home / "locks" / attempt[:24]):
         run = Run.begin(context, attempt)

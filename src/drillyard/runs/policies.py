@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError, suggest
+from drillyard.models.assembly import assemble
+from drillyard.models.base import base_folder, pin_base
 from drillyard.models.endpoint import Endpoint, EndpointPolicy
-from drillyard.models.files import folder_digest, require_model_folder
+from drillyard.models.files import adapter_files, folder_digest, require_model_folder
+from drillyard.recipe.settings import ModelSettings
 from drillyard.rollout.policy import Policy, scripted_policies
 from drillyard.steps.check import check, read_report
 from drillyard.steps.context import Context
@@ -43,5 +46,8 @@ def find_player(context: Context, name: str) -> Player:
     if not folder.is_dir():
         hint = suggest(name, [*scripted, "base", "blind"])
         raise InputError(f"--policy {name} is no scripted policy, models:/ URI, model folder or URL. {hint}")
+    if adapter_files(folder):
+        base = pin_base(ModelSettings(base=str(folder.resolve())))
+        return ModelPlayer(context, name, base.start_identity, lambda: (assemble(base_folder(base), folder), None))
     require_model_folder(folder, "--policy")
-    return ModelPlayer(context, name, folder_digest(folder), lambda: (folder, None))
+    return ModelPlayer(context, name, folder_digest(folder), lambda: (assemble(folder), None))

@@ -44,13 +44,15 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
     check = read_report(store, manifests[Step.CHECK]) if Step.CHECK in manifests else None
     decision = store.load(Decision, manifests[Step.PROMOTE], DECISION) if Step.PROMOTE in manifests else None
     episodes: list[dict[str, Any]] = []
+    # Without GRPO, `start` is the trained model itself.
+    before = "start" if recipe.train.steps else "base"
     if scored and board:
-        plays, names = read_plays(store, scored).heldout, ("start", board.subject)
+        plays, names = read_plays(store, scored).heldout, (before, board.subject)
         pairs = zip(*(plays[name].transcripts[:SHOWN_EPISODES] for name in names), strict=True)
         episodes = [dict(zip(names, pair, strict=True)) for pair in pairs]
     page = Page(
         name=recipe.name,
-        verdict=_verdict(records, check, board, decision, failure),
+        verdict=_verdict(records, check, board, decision, failure, before),
         check=check,
         steps=read_lines(store.open(manifests[Step.TRAIN], METRICS_FILE)) if Step.TRAIN in manifests else [],
         board=board,
@@ -69,6 +71,7 @@ def _verdict(
     board: Scoreboard | None,
     decision: Decision | None,
     failure: str | None,
+    before: str,
 ) -> Verdict:
     if check and not check.passed:
         errors = dict.fromkeys(finding.check for finding in check.findings if finding.severity == "error")
@@ -76,7 +79,7 @@ def _verdict(
     if failure:
         step = next((step for step in Step if step not in records), Step.PROMOTE)
         return Verdict("bad", f"The run stopped at its {step} step.", redact(failure).splitlines())
-    gain = f"training changed the held-out return by {board.differences['start']}" if board else ""
+    gain = f"training changed the held-out return by {board.differences[before]}" if board else ""
     if decision is None:
         asked = f"The run ended after its {list(records)[-1]} step, as asked"
         return Verdict("neutral", f"{asked}; {gain}." if gain else f"{asked}.")
@@ -93,6 +96,8 @@ def _facts(run: Run, records: Mapping[Step, StepRecord]) -> dict[str, str]:
         facts["Its files"] = f"{', '.join(plan.user_code.files)} ({plan.user_code.digest[:12]})"
     if plan.base:
         facts["Base model"] = f"{plan.base.source} at {plan.base.revision}"
+    if adapter := plan.base and plan.base.adapter:
+        facts["Its adapter"] = f"{adapter.source} at {adapter.revision}"
     if plan.parent:
         facts["Continues from"] = f"models:/{plan.parent.name}/{plan.parent.version}"
     if Step.TRAIN in records:

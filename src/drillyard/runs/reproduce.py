@@ -69,7 +69,7 @@ def reproduce(workspace: Workspace, dossier: Dossier) -> Reproduction:
     workspace.home.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=workspace.home, prefix="reproduce-") as home:
         clean = replace(workspace, home=Path(home), store_location=None, tracking_uri=None)
-        for manifest in (plan.user_code, plan.base and plan.base.archive, plan.parent and plan.parent.train):
+        for manifest in (plan.user_code, *(plan.base.archives if plan.base else ()), plan.parent and plan.parent.train):
             if manifest:
                 _bring(manifest, workspace.store, clean.store)
         made = _run_steps(Context(plan, clean, code_identity()))

@@ -1,26 +1,23 @@
 """Fixing, once, all that could drift during a run."""
 
 import os
-import shutil
 import uuid
+from datetime import date
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import drillyard
-from drillyard.envs.adapters.row_task import RowChoice
 from drillyard.errors import InputError
-from drillyard.models.base import pin_base
+from drillyard.models.assembly import template_source
+from drillyard.models.base import PinnedBase, pin_base
 from drillyard.recipe import Recipe
-from drillyard.recipe.task_files import HUB_ROWS, hub_dataset, named_files, stored_name, task_folder
-from drillyard.recipe.validation import validate
-from drillyard.steps.context import Context, Plan, Workspace
-from drillyard.store import Manifest, Store, digest_of
+from drillyard.runs.user_files import pin_dataset, store_user_code
+from drillyard.steps.context import Context, Parent, Plan, Workspace
+from drillyard.store import digest_of
 from drillyard.store.manifest import FileEntry, digest_files
 
 _LIBRARIES = ("torch", "transformers", "trl", "peft", "llguidance")
-MAX_USER_CODE_BYTES = 256 * 1024**2
 
 
 def workspace_from_environment() -> Workspace:
@@ -49,70 +46,29 @@ def resolve(recipe: Recipe, workspace: Workspace, *, needs_model: bool = True) -
         from drillyard.runs.parent import find_parent
 
         parent, base = find_parent(recipe, workspace) or (None, pin_base(recipe.model, workspace.store))
-        context.plan = plan.model_copy(update={"base": base, "parent": parent})
+        context.plan = plan.model_copy(
+            update={"recipe": _with_base(recipe, base, parent), "base": base, "parent": parent}
+        )
     return context
 
 
-def pin_dataset(recipe: Recipe) -> Recipe:
-    """With the revision of a dataset on the Hub replaced by its commit."""
-    if not (repo := hub_dataset(recipe.env)):
+def dated_recipe(context: Context) -> Recipe:
+    """With today's date, if the chat template prints one, so that a retry or a reproduction sees the same prompts."""
+    recipe = context.recipe
+    if recipe.decoding.date or not context.plan.base or "strftime_now" not in template_source(context.tokenizer_folder):
         return recipe
-    from drillyard.envs.adapters.hub import dataset_commit
-
-    options = recipe.env.options | {"revision": dataset_commit(repo, _hub_choice(recipe).revision)}
-    return recipe.model_copy(update={"env": recipe.env.model_copy(update={"options": options})})
+    return recipe.model_copy(update={"decoding": recipe.decoding.model_copy(update={"date": date.today()})})
 
 
-def store_user_code(recipe: Recipe, store: Store) -> Manifest | None:
-    """Steps read the stored copy, so an edit in mid-run changes nothing and an unlisted file cannot go stale."""
-    files, repo = user_files(recipe), hub_dataset(recipe.env)
-    if not files and not repo:
-        return None
-    inputs: dict[str, Any] = {name: FileEntry.of(path).sha256 for name, path in files.items()}
-    if repo:
-        choice = _hub_choice(pin_dataset(recipe))
-        inputs[HUB_ROWS] = {"repo": repo, **choice.model_dump()}
-
-    def build(folder: Path) -> None:
-        for name, path in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        if repo:
-            from drillyard.envs.adapters.hub import download_rows
-
-            download_rows(repo, choice, folder / HUB_ROWS)
-
-    return store.produce("user-code", inputs, build)
-
-
-def _hub_choice(recipe: Recipe) -> RowChoice:
-    options = {key: value for key, value in recipe.env.options.items() if key in RowChoice.model_fields}
-    return validate(RowChoice, options, ("env", "options"))
-
-
-def user_files(recipe: Recipe) -> dict[str, Path]:
-    """The environment's file, reward functions, dataset and `env.files`, by the names that they are stored under."""
-    folder = task_folder(recipe.env)
-    if folder is None:
-        if recipe.env.files:
-            raise InputError("env.files goes with a file of your own, such as an env.id of file.py:Class. Remove it.")
-        return {}
-    files = {}
-    for key, entry in named_files(recipe.env):
-        if not entry.exists():
-            raise InputError(f"{key} names {entry}, which does not exist. Paths are relative to the recipe's file.")
-        if key != "env.files" and entry.is_dir():
-            raise InputError(f"{key} names the folder {entry}. Name one file.")
-        if key == "env.files" and not entry.is_relative_to(folder):
-            raise InputError(f"{key} names {entry}, outside the folder of the task's code, {folder}. Move it there.")
-        for path in sorted(entry.rglob("*")) if entry.is_dir() else [entry]:
-            # Hidden files in a listed folder are caches, or credentials that must not reach the store.
-            hidden = any(part.startswith(".") or part == "__pycache__" for part in path.relative_to(entry).parts)
-            if path.is_file() and not hidden:
-                files[stored_name(path, folder)] = path
-    if sum(path.stat().st_size for path in files.values()) > MAX_USER_CODE_BYTES:
+def _with_base(recipe: Recipe, base: PinnedBase, parent: Parent | None) -> Recipe:
+    """Checks and completes what depends on what the recipe's model turned out to be."""
+    train = recipe.train
+    if not (train.steps or train.warm_start_steps or train.warm_start_file or (base.adapter and not parent)):
         raise InputError(
-            f"The dataset and env.files exceed the limit of {MAX_USER_CODE_BYTES // 1024**2} MiB. "
-            "List fewer files, or save fewer rows."
+            "train.steps is 0 and there is no warm start, so nothing would be trained. "
+            "Raise train.steps or train.warm_start_steps, or name a train.warm_start_file."
         )
-    return files
+    # Whoever names a 4-bit copy wants its smaller memory, unless the recipe says otherwise.
+    if base.four_bit and train.lora and "load_in_4bit" not in recipe.model.model_fields_set:
+        return recipe.model_copy(update={"model": recipe.model.model_copy(update={"load_in_4bit": True})})
+    return recipe

@@ -17,7 +17,7 @@ from drillyard.runs.attesting import RunNotary, StepRecord
 from drillyard.runs.holds import hold_for
 from drillyard.runs.logbook import log_step
 from drillyard.runs.order import Step
-from drillyard.runs.resolve import code_identity
+from drillyard.runs.resolve import code_identity, dated_recipe
 from drillyard.runs.sharing import push_version, require_hub_token
 from drillyard.steps.check import check, read_report
 from drillyard.steps.context import Context, Plan, Workspace
@@ -53,7 +53,7 @@ class Run:
             require_hub_token()
         connection = context.workspace.registry.connection
         tracker = Tracker.begin(connection, context.recipe.name, attempt, reopen_finished=reopen_finished)
-        plan = context.plan.model_copy(update={"run_id": tracker.run_id})
+        plan = context.plan.model_copy(update={"run_id": tracker.run_id, "recipe": dated_recipe(context)})
         context.store.backend.create(run_key(tracker.run_id, "plan"), plan.encode())
         run = cls.open(context.workspace, tracker.run_id)
         plan = run.context.plan
@@ -101,7 +101,7 @@ class Run:
         for earlier in notary.earlier.values():
             store.on_use(earlier.manifest.kind, earlier.manifest.key)
         if step is Step.PROMOTE:
-            function = partial(function, notary=notary, asked=asked)
+            function = partial(function, notary=notary, asked=asked, train=self.manifest(Step.TRAIN))
         with naming_user_code():
             manifest = function(context, *map(self.manifest, needs))
         decision = store.load(Decision, manifest, DECISION) if step is Step.PROMOTE else None

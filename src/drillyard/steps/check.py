@@ -1,45 +1,57 @@
 """Step 2: scripted policies try the reward before any weights load."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from drillyard.checks.examination import Subject, examine
-from drillyard.checks.findings import CheckReport
-from drillyard.checks.lengths import Window
-from drillyard.errors import DrillyardError, InputError, redact, suggest
-from drillyard.models.files import INHERITED_FILES, folder_files
+from drillyard.checks.findings import CheckReport, Finding, found, quote
+from drillyard.checks.sets import openings
+from drillyard.checks.supply import Demand, too_few_heldout
+from drillyard.envs import Turn
+from drillyard.envs.adapters.row_task import RowTask
+from drillyard.errors import InputError, suggest
 from drillyard.steps.context import Context
-from drillyard.steps.scenarios import CHECK, HELDOUT, TRAIN, read_scenarios
+from drillyard.steps.prompting import Prompting
+from drillyard.steps.scenarios import CHECK, HELDOUT, TRAIN, heldout_supply, read_scenarios
 from drillyard.store import Manifest, Store
-from drillyard.store.manifest import FileEntry, digest_files
+from drillyard.training.examples import read_examples
 
 REPORT = "findings.json"
+_SAMPLED = 8
 
 
 def check(context: Context, scenarios: Manifest) -> Manifest:
-    recipe = context.recipe
+    recipe, prompting, demand = context.recipe, Prompting(context), Demand.of(context.recipe)
     _require_known_roles(context)
-    tokenizer = _tokenizer_folder(context)
     inputs = {
         "env": context.env_identity,
         "scenarios": [scenarios.digest_under(name) for name in (CHECK, TRAIN, HELDOUT)],
         "seed": recipe.seed,
         "check": recipe.check.model_dump(),
-        "tokenizer": _tokenizer_digest(tokenizer) if isinstance(tokenizer, Path) else None,
-        "decoding": recipe.decoding.model_dump(),
-        "max_new_tokens": recipe.train.max_new_tokens,
+        "demand": vars(demand),
+        **prompting.identity,
+        "decoding": recipe.decoding.model_dump(mode="json"),
     }
 
     def build(folder: Path) -> None:
+        env, played = context.env, read_scenarios(context.store, scenarios, CHECK)
+        turns = [one.turn for one in openings(env, played[:_SAMPLED], [], 0)[0]]
+        if examples := context.own_file("train.warm_start_file"):
+            read_examples(examples, env, turns)  # A mistake in the file is heard now.
         subject = Subject(
-            env=context.env,
+            env=env,
             fresh=lambda: replace(context).env,
-            played=read_scenarios(context.store, scenarios, CHECK),
+            played=played,
             train=read_scenarios(context.store, scenarios, TRAIN),
             heldout=read_scenarios(context.store, scenarios, HELDOUT),
-            window=_window(context, tokenizer) if isinstance(tokenizer, Path) else tokenizer,
+            window=prompting.window,
+            findings=[*too_few_heldout(demand, heldout_supply(context), env), *_misread(context, prompting, turns)],
         )
-        (folder / REPORT).write_bytes(examine(subject, recipe.check, recipe.seed).encode())
+        report = examine(subject, recipe.check, recipe.seed)
+        if turns and prompting.chat:
+            report = report.model_copy(update={"prompt": prompting.chat.prompt_text(turns[0])})
+        (folder / REPORT).write_bytes(report.encode())
 
     return context.store.produce("check", inputs, build)
 
@@ -56,23 +68,14 @@ def _require_known_roles(context: Context) -> None:
             raise InputError(f"check.waive names {waiver}, but {role!r} is no role here. {suggest(role, roles)}")
 
 
-def _tokenizer_folder(context: Context) -> Path | str:
-    """Or why it cannot be had: a reward is worth checking on a machine that cannot reach the model."""
-    try:
-        return context.tokenizer_folder
-    except DrillyardError as error:
-        return redact(str(error))
-
-
-def _tokenizer_digest(folder: Path) -> str:
-    names = [name for name in folder_files(folder) if name == "config.json" or INHERITED_FILES.fullmatch(name)]
-    return digest_files({name: FileEntry.of(folder / name) for name in names})
-
-
-def _window(context: Context, folder: Path) -> Window | str:
-    from drillyard.models.chat import Chat
-
-    chat = Chat(folder, context.recipe.decoding)
-    if chat.context_limit is None:
-        return "The model's config.json gives no length. Set decoding.max_context_tokens."
-    return Window(chat.context_limit, chat.preamble_tokens + context.recipe.train.max_new_tokens, chat.prompt_length)
+def _misread(context: Context, prompting: Prompting, turns: Sequence[Turn]) -> Iterator[Finding]:
+    """Where the model or a reward would get something other than the user means."""
+    if twice := next((turn for turn in turns if prompting.chat and prompting.chat.wraps_twice(turn)), None):
+        start = quote(str(twice.messages[-1]["content"]))
+        evidence = f"A prompt holds another model's chat template, and gets this model's around it: {start}."
+        yield found("templated-twice", evidence, "warning")
+    if isinstance(env := context.env, RowTask) and not env.reasons:
+        for reward in env.rewards:
+            if reward.reads_thought:
+                evidence = f"The reward {reward.name} looks for a thought, but the model is not asked for one."
+                yield found("thought-unseen", evidence, "warning")

@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
+from drillyard.charsets import decode
 from drillyard.envs import Environment
 from drillyard.envs.adapters.row_task import RowTask
 from drillyard.envs.catalogue import find_environment, installed_environments
 from drillyard.envs.user_code import installed_digest, naming_user_code
 from drillyard.errors import InputError, suggest
-from drillyard.models.base import PinnedBase, base_folder, tokenizer_folder
+from drillyard.models.assembly import assemble
+from drillyard.models.base import PinnedBase, base_folder
 from drillyard.models.files import folder_entries
+from drillyard.models.sources import find_sources
 from drillyard.recipe import Recipe
-from drillyard.recipe.task_files import relocated
+from drillyard.recipe.task_files import NO_TEMPLATE, own_files, relocated
 from drillyard.recipe.validation import validate
-from drillyard.store import Manifest, Store, open_store
+from drillyard.store import Manifest, Store, digest_of, open_store
 from drillyard.store.manifest import FileEntry, Record
 
 if TYPE_CHECKING:
@@ -45,7 +48,7 @@ class Plan(Record):
     recipe: Recipe
     #: None when no step of the run needs a model.
     base: PinnedBase | None
-    #: The user's own environment files.
+    #: The user's own files: the environment's, a chat template and supervised examples.
     user_code: Manifest | None
     parent: Parent | None = None
 
@@ -101,6 +104,7 @@ class Context:
         env = build_environment(self.recipe.model_copy(update={"env": settings}))
         if isinstance(env, RowTask):
             env.encode = lambda text: self._tokenizer.encode(text, add_special_tokens=False)
+            env.reasons = self.recipe.decoding.reasoning_tokens > 0
         return env
 
     @cached_property
@@ -109,27 +113,72 @@ class Context:
 
         return AutoTokenizer.from_pretrained(self.tokenizer_folder)
 
+    def own_file(self, key: str) -> Path | None:
+        """The stored copy of the file that a key of the recipe names, such as `model.chat_template`."""
+        named = own_files(self.recipe).get(key)
+        if named is None or self.plan.user_code is None:
+            return None
+        return self.store.open(self.plan.user_code, named[1])
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The recipe's template. It is empty for plain text, and None where the model keeps its own."""
+        if self.recipe.model.chat_template == NO_TEMPLATE:
+            return ""
+        path = self.own_file("model.chat_template")
+        return decode(path.read_bytes(), path.name).replace("\r\n", "\n") if path else None
+
+    @property
+    def _base(self) -> PinnedBase:
+        assert self.plan.base is not None
+        return self.plan.base
+
+    @cached_property
+    def _pinned_folder(self) -> Path:
+        return base_folder(self._base, self.store)
+
+    @cached_property
+    def _adapter_folder(self) -> Path | None:
+        return base_folder(self._base.adapter, self.store) if self._base.adapter else None
+
     @cached_property
     def base_folder(self) -> Path:
-        assert self.plan.base is not None
-        return base_folder(self.plan.base, self.store)
+        """The untrained model, which a first champion must beat."""
+        return assemble(self._pinned_folder, None, self.chat_template)
+
+    @cached_property
+    def start_folder(self) -> Path:
+        """The model that is trained: the base with the user's own adapter, if there is one."""
+        if self._adapter_folder is None:
+            return self.base_folder
+        return assemble(self._pinned_folder, self._adapter_folder, self.chat_template)
 
     @cached_property
     def base_files(self) -> dict[str, FileEntry]:
-        assert self.plan.base is not None
-        return self.plan.base.archive.files if self.plan.base.archive else folder_entries(self.base_folder)
+        return self._base.archive.files if self._base.archive else folder_entries(self._pinned_folder)
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        """Brings no weights, and works in a run that needs no model too."""
-        if self.plan.base is None:
-            return tokenizer_folder(self.recipe.model)
-        return base_folder(self.plan.base, self.store, weights=False)
+        """The small files of `start_folder`. It works in a run that needs no model too."""
+        if self.plan.base is not None:
+            base, adapter = base_folder(self._base, self.store, weights=False), self._adapter_folder
+        else:
+            sources = find_sources(self.recipe.model)
+            base, adapter = sources.base.folder, sources.adapter.folder if sources.adapter else None
+        return assemble(base, adapter, self.chat_template)
 
     @property
     def base_identity(self) -> str:
-        assert self.plan.base is not None
-        return self.plan.base.revision
+        """Tells `base_folder` from all other models."""
+        return self._templated(self._base.revision)
+
+    @property
+    def start_identity(self) -> str:
+        """Tells `start_folder` from all other models."""
+        return self._templated(self._base.start_identity)
+
+    def _templated(self, weights: str) -> str:
+        return weights if self.chat_template is None else f"{weights}+{digest_of(self.chat_template)}"
 
     @cached_property
     def _installed_digest(self) -> str | None:
@@ -148,7 +197,10 @@ class Context:
             "options": env.options.model_dump(mode="json") | paths,
             "version": env.version,
             "installed": self._installed_digest,
-            "tokenizer": self.recipe.model.model_dump(include={"base", "revision"}) if counts_tokens else None,
+            "tokenizer": self.recipe.model.model_dump(include={"base", "revision", "adapter"})
+            if counts_tokens
+            else None,
+            "reasons": isinstance(env, RowTask) and env.reasons,
             "max_turns": self.env.max_turns,
             "user_code": self.plan.user_code and self.plan.user_code.digest,
             "code": self.code,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from drillyard.engine.rows import Row
@@ -74,7 +75,14 @@ def measure_fidelity(
 
 
 def _logprobs(player: ModelPlayer, rows: Sequence[Row]) -> list[float]:
-    logprobs = player.loaded[0].token_logprobs(rows)
+    engine = player.loaded[0]
+    # A user's adapter may bring tokens that the base lacks. Any other token serves to show how far off the base is.
+    known = partial(min, engine.model.get_input_embeddings().num_embeddings - 1)
+    rows = [
+        replace(row, context=tuple(map(known, row.context)), sampled=tuple(map(known, row.sampled))) for row in rows
+    ]
+    logprobs = engine.token_logprobs(rows)
+    del engine
     player.release()
     return [value for row in logprobs for value in row]
 

@@ -145,7 +145,7 @@ class ModelPlayer(Player):
         recipe = self.context.recipe
         return {
             "weights": self._digest,
-            "decoding": recipe.decoding.model_dump() | {"grammar": grammar},
+            "decoding": recipe.decoding.model_dump(mode="json") | {"grammar": grammar},
             "max_new_tokens": recipe.train.max_new_tokens,
             "compute": recipe.compute.arithmetic(),
         }
@@ -184,13 +184,15 @@ def base_player(context: Context, name: str = "base") -> ModelPlayer:
 
 
 def trained_player(context: Context, training: Manifest, name: str = "trained", part: str = WEIGHTS) -> ModelPlayer:
-    digest = f"{context.base_identity}+{training.digest_under(part)}"
-    return ModelPlayer(context, name, digest, lambda: (context.base_folder, context.store.open(training, part)))
+    digest = f"{context.start_identity}+{training.digest_under(part)}"
+    return ModelPlayer(context, name, digest, lambda: (context.start_folder, context.store.open(training, part)))
 
 
 def start_player(context: Context, training: Manifest) -> ModelPlayer:
     """The policy at GRPO's step 0."""
-    return trained_player(context, training, "start", START) if training.under(START) else base_player(context, "start")
+    if training.under(START):
+        return trained_player(context, training, "start", START)
+    return ModelPlayer(context, "start", context.start_identity, lambda: (context.start_folder, None))
 
 
 def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:

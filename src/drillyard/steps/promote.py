@@ -4,14 +4,19 @@ from collections.abc import Set
 from typing import TYPE_CHECKING, Any, Protocol
 
 from drillyard.registry.promotions import Move, PromotionLog
+from drillyard.rollout.records import read_lines
 from drillyard.stats.gate import Comparison
 from drillyard.steps.contest import Contest
 from drillyard.steps.context import Context
 from drillyard.steps.evidence import all_passed, judge
 from drillyard.steps.publish import MODEL, merged_model
+from drillyard.steps.scoreboard import read_scoreboard
+from drillyard.steps.stall import diagnose
+from drillyard.steps.train import SUMMARY, TrainingSummary
 from drillyard.store import Manifest
 from drillyard.store.manifest import Record
 from drillyard.store.store import key_for
+from drillyard.training.journal import METRICS_FILE
 
 if TYPE_CHECKING:
     from drillyard.registry.versions import Version
@@ -50,12 +55,26 @@ class Notary(Protocol):
 
 
 def promote(
-    context: Context, scenarios: Manifest, check: Manifest, publish: Manifest, *, notary: Notary, asked: bool
+    context: Context,
+    scenarios: Manifest,
+    check: Manifest,
+    publish: Manifest,
+    *,
+    notary: Notary,
+    asked: bool,
+    train: Manifest | None = None,
 ) -> Manifest:
-    """`asked` means that a person wants this version judged, rather than the pipeline."""
+    """`asked` means that a person wants this version judged. With `train`, a refusal says where learning stalled."""
     merge = merged_model(context.store, publish)
     context.store.on_use(merge.kind, merge.key)
     decision = _decide(context, scenarios, check, merge, notary, asked)
+    if (
+        train
+        and decision.comparisons
+        and not all_passed(decision.comparisons)
+        and (stall := _stall(context, train, publish))
+    ):
+        decision = decision.model_copy(update={"reasons": [*decision.reasons, stall]})
     inputs = {"run": context.plan.run_id, "decision": decision.model_dump(mode="json")}
     with context.store.scratch() as folder:
         (folder / DECISION).write_bytes(decision.encode())
@@ -102,6 +121,15 @@ def _decide(
         move = Move.after(last, "promote", candidate, champion, **facts)
         if log.append(notary.attest(move, candidate, result.manifest)):
             return decided(log.settle()[1], reasons, True, **grounds)
+
+
+def _stall(context: Context, train: Manifest, publish: Manifest) -> str | None:
+    store = context.store
+    steps, losses = (
+        read_lines(store.open(train, METRICS_FILE)),
+        store.load(TrainingSummary, train, SUMMARY).warm_start_losses,
+    )
+    return diagnose(read_scoreboard(store, publish), steps, losses, context.recipe.train)
 
 
 def _rollback_of(log: PromotionLog, version: "Version") -> Move | None:

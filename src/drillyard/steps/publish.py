@@ -70,21 +70,24 @@ def merged_model(store: Store, publish: Manifest) -> Manifest:
 
 
 def _merge(context: Context, train: Manifest) -> Manifest:
-    recipe = context.recipe
+    recipe, pinned = context.recipe, context.plan.base
+    assert pinned is not None
     decoding = ServedDecoding.of(recipe, context.env)
 
     def build(folder: Path) -> None:
         from drillyard.models.chat import Chat
         from drillyard.models.merge import merge
 
-        base, weights = context.base_folder, context.store.open(train, WEIGHTS)
+        base, weights = context.start_folder, context.store.open(train, WEIGHTS)
         share = merge(base, weights, folder / MODEL, recipe.publish.dtype, Chat(base, recipe.decoding).stop_ids)
         (folder / MODEL / DECODING).write_bytes(decoding.encode())
         (folder / _ROUNDING).write_bytes(Rounding(share=share).encode())
 
     inputs = {
         "code": context.code,
-        "base": context.base_identity,
+        "base": pinned.revision,
+        "adapter": pinned.adapter and pinned.adapter.revision,
+        "start": context.start_identity,
         "weights": train.digest_under(WEIGHTS),
         "dtype": recipe.publish.dtype,
         "decoding": decoding.model_dump_json(),

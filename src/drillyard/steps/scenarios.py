@@ -7,13 +7,17 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from drillyard.envs import Scenario, Span
+from drillyard.checks.lengths import Window
+from drillyard.checks.supply import Demand
+from drillyard.envs import Environment, Scenario, Span
+from drillyard.envs.adapters.row_task import RowTask
 from drillyard.envs.protocol import Split
-from drillyard.envs.splits import draw_scenarios
+from drillyard.envs.splits import count_episodes, draw_scenarios
 from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError
 from drillyard.progress import say
 from drillyard.steps.context import Context
+from drillyard.steps.prompting import Prompting
 from drillyard.store import Manifest, Store
 from drillyard.store.manifest import FORMAT, require_known_format
 
@@ -26,7 +30,7 @@ _FORMAT_KEY = b"drillyard.format"
 
 def scenarios(context: Context) -> Manifest:
     recipe, settings = context.recipe, context.recipe.scenarios
-    span = recipe_span(context)
+    span, demand = recipe_span(context), Demand.of(recipe)
     validation = settings.validation if recipe.train.validate_every else 0
 
     def draw(split: Split, count: int, span: Span) -> list[Scenario]:
@@ -44,8 +48,15 @@ def scenarios(context: Context) -> Manifest:
         write_scenarios(training[: settings.train], folder / TRAIN)
         write_scenarios(training[: recipe.check.scenarios], folder / CHECK)
         write_scenarios(draw("validation", validation, span), folder / VALIDATION)
-        write_scenarios(draw("heldout", settings.heldout, span), folder / HELDOUT)
-        write_scenarios(draw("heldout", recipe.evaluate.episodes, Span()), folder / EPISODES)
+        trial = demand.trial(available := heldout_supply(context))
+        if trial < settings.heldout:
+            say(
+                f"  Of {available} held-out episodes, {trial} go to evaluation and the rest to the gate's confirmation."
+            )
+        # Whole episodes start from the same ones, and must not use up the confirmation's either.
+        whole = min(recipe.evaluate.episodes, trial) if available < demand.plenty else recipe.evaluate.episodes
+        write_scenarios(draw("heldout", trial, span), folder / HELDOUT)
+        write_scenarios(draw("heldout", whole, Span()), folder / EPISODES)
 
     inputs = {
         "env": context.env_identity,
@@ -56,6 +67,8 @@ def scenarios(context: Context) -> Manifest:
         "episodes": recipe.evaluate.episodes,
         **settings.model_dump(),
         "validation": validation,
+        "demand": vars(demand),
+        "prompts": Prompting(context).identity if isinstance(context.env, RowTask) else None,
     }
     return context.store.produce("scenarios", inputs, build)
 
@@ -66,7 +79,24 @@ def recipe_span(context: Context) -> Span:
 
 def draw_for(context: Context, split: Split, count: int, span: Span, seed: int) -> list[Scenario]:
     with naming_user_code():
-        return draw_scenarios(context.env, split, count, _difficulties(context), span, seed, context.recipe.env.roles)
+        return draw_scenarios(
+            _fitted(context), split, count, _difficulties(context), span, seed, context.recipe.env.roles
+        )
+
+
+def heldout_supply(context: Context) -> int:
+    """How many held-out episodes there are, counted no further than the gate needs."""
+    most = Demand.of(context.recipe).plenty
+    with naming_user_code():
+        return count_episodes(_fitted(context), "heldout", most, _difficulties(context), context.recipe.seed)
+
+
+def _fitted(context: Context) -> Environment:
+    """The environment without the rows that are too long for the model."""
+    env = context.env
+    if isinstance(env, RowTask) and not env.measured and isinstance(window := Prompting(context).window, Window):
+        env.leave_out_long_rows(lambda turn: -window.excess(turn))
+    return env
 
 
 def draw_one(context: Context, split: Split, seed: int) -> list[Scenario]:

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from drillyard.errors import InputError
 from drillyard.progress import say
 from drillyard.steps.context import Context
-from drillyard.steps.scenarios import TRAIN, VALIDATION, read_scenarios
+from drillyard.steps.scenarios import HELDOUT, TRAIN, VALIDATION, read_scenarios
+from drillyard.steps.start import rehearse_once, warm_weights
 from drillyard.store import Manifest
 from drillyard.store.manifest import Record
 from drillyard.store.store import key_for
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from drillyard.training.learner import Learner
 
 WEIGHTS, START, SUMMARY = "weights", "start", "training.json"
+_NO_INPUTS = {"checkpoint_every", "tensorboard", "continue_from", "warm_start_file"}
 
 
 class TrainingSummary(Record):
@@ -30,6 +31,8 @@ class TrainingSummary(Record):
     engine: str
     #: Why training ended early, if it did.
     stopped: str | None = None
+    #: Per token, at each step of the warm start.
+    warm_start_losses: list[float] = []
 
 
 def train(context: Context, scenarios: Manifest) -> Manifest:
@@ -50,17 +53,19 @@ class Training:
         recipe, parent = context.recipe, context.plan.parent
         self.inputs: dict[str, Any] = {
             "env": context.env_identity,
-            "base": context.base_identity,
+            "base": context.start_identity,
             "parent": parent and parent.train.digest_under(WEIGHTS),
             "four_bit": recipe.model.load_in_4bit,
             "scenarios": scenarios.digest_under(TRAIN),
             "validation": scenarios.digest_under(VALIDATION),
             "seed": recipe.seed,
-            "decoding": recipe.decoding.model_dump(),
+            "decoding": recipe.decoding.model_dump(mode="json"),
             "seats": recipe.env.model_dump(mode="json", include={"roles", "others"}),
             # A lower budget after running out of memory must find the same checkpoints.
             "compute": recipe.compute.arithmetic(),
-            "train": recipe.train.model_dump(mode="json", exclude={"checkpoint_every", "tensorboard", "continue_from"}),
+            "train": recipe.train.model_dump(mode="json", exclude=_NO_INPUTS),
+            # The examples are among the user's files, and those that ask held-out questions are left out.
+            "examples": recipe.train.warm_start_file and scenarios.digest_under(HELDOUT),
         }
         self.checkpoints = Checkpoints(context.store, key_for(self.inputs))
 
@@ -69,7 +74,8 @@ class Training:
 
         context = self._context
         processes = count_processes(context.recipe.compute)
-        if processes == 1:
+        rehearse_once(context)
+        if processes == 1 or not context.recipe.train.steps:
             self.run(folder)
             return
         self._start()  # Once, before the workers look for it.
@@ -83,7 +89,7 @@ class Training:
         from drillyard.training.team import is_leader
         from drillyard.training.tensorboard import EventWriter
 
-        context, store, start = self._context, self._context.store, self._start()
+        context, store, (start, losses) = self._context, self._context.store, self._start()
         drawn, validation = (read_scenarios(store, self._scenarios, name) for name in (TRAIN, VALIDATION))
         listeners = [context.report_training]
 
@@ -95,43 +101,26 @@ class Training:
             if context.recipe.train.tensorboard:
                 events = EventWriter(context.workspace.home / "tensorboard" / context.recipe.name / context.plan.run_id)
                 listeners.append(stack.enter_context(closing(events)).report)
-            learner = stack.enter_context(Learner(context.recipe, context.base_folder, start))
-            grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)
-            journal = grpo.train(stack.enter_context(store.scratch()))
-            del grpo  # It holds the model, which the learner is about to free.
+            learner = stack.enter_context(Learner(context.recipe, context.start_folder, start))
+            journal = Journal()
+            if context.recipe.train.steps:
+                grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)
+                journal = grpo.train(stack.enter_context(store.scratch()))
+                del grpo  # It holds the model, which the learner is about to free.
             if is_leader():
-                _write_result(learner, journal, start, folder)
+                _write_result(learner, journal, start, losses, folder)
 
-    def _start(self) -> Path | None:
-        """The weights at GRPO's step 0, unless they are the base's."""
-        context, recipe, settings = self._context, self._context.recipe, self._context.recipe.train
-        if context.plan.parent:
-            return context.store.open(context.plan.parent.train, WEIGHTS)
-        if not settings.warm_start_steps:
-            return None
-        teacher = getattr(context.env.scripts(), settings.warm_start_from)
-        if teacher is None:
-            raise InputError(
-                f"train.warm_start_from is {settings.warm_start_from}, but the environment has no such script. "
-                "Add it to scripts(), or set train.warm_start_steps: 0."
-            )
-
-        def build(folder: Path) -> None:
-            from drillyard.training.learner import Learner
-            from drillyard.training.warm_start import warm_start
-
-            drawn = read_scenarios(context.store, self._scenarios, TRAIN)
-            with Learner(recipe, context.base_folder) as learner:
-                warm_start(learner.engine, learner.chat, context.env, teacher, drawn, settings, recipe.seed)
-                learner.save(folder)
-
-        read = {"warm_start_steps", "warm_start_from", "warm_start_learning_rate", "scenarios_per_step", "lora"}
-        # Stored apart, so that a retry or a change of GRPO's settings does not repeat it.
-        inputs = self.inputs | {"validation": None, "train": settings.model_dump(mode="json", include=read)}
-        return context.store.open(context.store.produce("warm-start", inputs, build))
+    def _start(self) -> tuple[Path | None, list[float]]:
+        """The weights at GRPO's step 0, unless they are the starting model's, and the warm start's losses."""
+        context = self._context
+        parent = context.store.open(context.plan.parent.train, WEIGHTS) if context.plan.parent else None
+        # A parent has had its warm start, so it gets another only in a supervised run.
+        if parent and context.recipe.train.steps:
+            return parent, []
+        return warm_weights(context, self._scenarios, parent, self.inputs) or (parent, [])
 
 
-def _write_result(learner: "Learner", journal: Journal, start: Path | None, folder: Path) -> None:
+def _write_result(learner: "Learner", journal: Journal, start: Path | None, losses: list[float], folder: Path) -> None:
     from drillyard.report.plots import plot_rewards
 
     settings = learner.recipe.train
@@ -153,5 +142,6 @@ def _write_result(learner: "Learner", journal: Journal, start: Path | None, fold
         precision=learner.hardware.precision,
         engine=learner.engine.name,
         stopped=stopped,
+        warm_start_losses=losses,
     )
     (folder / SUMMARY).write_bytes(summary.encode())

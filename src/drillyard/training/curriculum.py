@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
-from drillyard.envs import Scenario
 from drillyard.seeds import derive_rng
 
+_T = TypeVar("_T")
 
-def step_scenarios(scenarios: Sequence[Scenario], count: int, seed: int, step: int) -> list[Scenario]:
+
+def step_scenarios(scenarios: Sequence[_T], count: int, seed: int, step: int) -> list[_T]:
     """A function of the step's number (from 1), so a resumed run needs no state. No scenario appears twice."""
     count = min(count, len(scenarios))
     epoch, offset = divmod(step - 1, len(scenarios) // count)

@@ -7,12 +7,15 @@ batch, and makes all training processes call it equally often.
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from trl.generation import vllm_client, vllm_generation
 
 from drillyard.engine.base import Engine
 from drillyard.engine.drafts import Draft
+from drillyard.engine.grammar import allowed_mask
 from drillyard.engine.plain import PlainEngine
 from drillyard.errors import InputError, ServiceError
 from drillyard.recipe.training import VllmSettings
@@ -22,6 +25,8 @@ Request = tuple[list[int], dict[str, Any]]
 Generate = Callable[[Sequence[Request]], list[Sequence[int]]]
 
 SERVER_CONNECTIONS = 32
+#: vLLM's limit for one request.
+MAX_BIASED_TOKENS = 1024
 
 
 class VllmSampler(PlainEngine):
@@ -76,11 +81,19 @@ class VllmSampler(PlainEngine):
             "max_tokens": prompt.max_new_tokens,
             "stop_token_ids": list(self.stop_ids),
             "structured_outputs": grammar,
+            "logit_bias": self._tokenless or None,
         }
+
+    @cached_property
+    def _tokenless(self) -> dict[int, float]:
+        """A bias that keeps vLLM from drawing the ids that pad the vocabulary."""
+        known, size = self.grammars.known, self.model.config.get_text_config().vocab_size
+        ids = np.flatnonzero(~allowed_mask(known, size)).tolist() if known else []
+        return dict.fromkeys(ids[:MAX_BIASED_TOKENS], -100.0)
 
     def _replay(self, draft: Draft, tokens: Sequence[int]) -> None:
         """Recovers the tokens allowed at each position, which training normalises over."""
-        if draft.allowed and tokens and tokens[-1] in self.stop_ids:
+        if draft.prompt.schema is not None and tokens and tokens[-1] in self.stop_ids:
             # vLLM ends a grammar with the tokenizer's end token, which need not be the chat template's.
             tokens = [*tokens[:-1], self.stop_ids[0]]
         while not draft.done and len(draft.tokens) < len(tokens):

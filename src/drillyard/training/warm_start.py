@@ -1,10 +1,11 @@
-"""Supervised steps on scripted play, which teach the answer's form before GRPO."""
+"""Supervised steps before GRPO, on scripted play or on the user's own examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from drillyard.engine.base import Engine
+from drillyard.engine.rows import Row
 from drillyard.envs import Environment, Scenario, Script
 from drillyard.models.chat import Chat
 from drillyard.progress import progress
@@ -16,6 +17,8 @@ from drillyard.training.curriculum import step_scenarios
 
 # Two answers to one prompt cost little more than one, and show the model which parts of it are free.
 ANSWERS_PER_SCENARIO = 2
+# Adam's first steps are as large as any, and at the full rate they wreck what the model knew about the task.
+WARMUP_STEPS = 8
 
 
 def warm_start(
@@ -27,27 +30,39 @@ def warm_start(
     settings: TrainSettings,
     seed: int,
 ) -> list[float]:
-    """Train in place, without a grammar so that the fixed tokens are learnt too. Returns each step's loss."""
+    """Train in place on a script's play. Returns each step's loss."""
+
+    def demonstrations(step: int) -> list[Row]:
+        chosen = step_scenarios(scenarios, settings.scenarios_per_step, derive_seed(seed, "warm"), step)
+        shown = play(
+            env, ScriptedPolicy(teacher), chosen, seed=derive_seed(seed, "warm", step), samples=ANSWERS_PER_SCENARIO
+        )
+        return [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.exchanges]
+
+    return imitate(engine, demonstrations, settings.warm_start_steps, settings.warm_start_learning_rate)
+
+
+def imitate(engine: Engine, rows_at: Callable[[int], Sequence[Row]], steps: int, learning_rate: float) -> list[float]:
+    """Train in place, without a grammar so that the fixed tokens are learnt too. Returns each step's loss per token."""
     parameters = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=settings.warm_start_learning_rate, weight_decay=0.0)
+    optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.0)
+    warmup = max(1, min(WARMUP_STEPS, steps // 5))
     scaler = torch.amp.GradScaler(engine.model.device.type, enabled=engine.model.dtype == torch.float16)
     losses = []
-    with progress("warm start", settings.warm_start_steps) as advance:
-        for step in range(1, settings.warm_start_steps + 1):
-            chosen = step_scenarios(scenarios, settings.scenarios_per_step, derive_seed(seed, "warm"), step)
-            shown = play(
-                env, ScriptedPolicy(teacher), chosen, seed=derive_seed(seed, "warm", step), samples=ANSWERS_PER_SCENARIO
-            )
-            rows = [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.exchanges]
-            tokens = sum(len(row.sampled) for row in rows)
-            losses.append(0.0)
+    with progress("warm start", steps) as advance:
+        for step in range(1, steps + 1):
+            rows, total = rows_at(step), 0.0
             with engine.updating(rows) as batches:
                 for indices in batches:
-                    loss = -engine.score([rows[index] for index in indices]).logprobs_rt.sum() / tokens
-                    scaler.scale(loss).backward()
-                    losses[-1] += loss.item()
+                    loss = -engine.score([rows[index] for index in indices]).logprobs_rt.sum()
+                    # Per answer, the few tokens that decide it keep a gradient as large as the clipped ones of the
+                    # first steps. Per token, Adam's memory of those steps would shrink every later one.
+                    scaler.scale(loss / len(rows)).backward()
+                    total += loss.item()
+            losses.append(total / max(1, sum(len(row.sampled) for row in rows)))
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.param_groups[0]["lr"] = learning_rate * min(1, step / warmup)
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()

@@ -83,7 +83,7 @@ def test_parquet_keeps_messages_and_dates_and_refuses_bytes(tmp_path):
         ("a.csv", "prompt,a\nx\n", "line 2 has 1 cells"),
         ("a.csv", 'prompt,a\nx,1\n"open,2\ny,3\n', "line 3 has a quote out of place"),
         ("a.csv", "prompt,prompt\nx,y\n", "names prompt twice"),
-        ("a.csv", "prompt\nx\nCafé\n".encode("cp1252"), "line 3 is not UTF-8"),
+        ("a.csv", b"prompt\nx\ny\0z\n", "line 3 is not text"),
         ("a.csv", "prompt\n", "no rows"),
         ("a.csv", "", "no rows"),
         ("a.csv", "prompt\n" + "x" * 2**21, "line 2 is longer than the limit"),
@@ -95,7 +95,8 @@ def test_parquet_keeps_messages_and_dates_and_refuses_bytes(tmp_path):
         ("a.jsonl", '{"a": ' + "[" * 100_000, "line 1 is nested deeper"),
         ("a.jsonl", json.dumps({"a": "x" * 2**21}), "line 1 is longer than the limit"),
         ("a.parquet", "prompt\nx\n", "not a whole Parquet file"),
-        ("a.xlsx", "PK", "Only .csv"),
+        ("a.xlsx", "PK", "not a workbook"),
+        ("a.docx", "PK", "Only .csv"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from drillyard.envs.adapters.schemas import method_tool
+from drillyard.envs.adapters.schemas import MethodTool
 from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError, ServiceError
 from drillyard.rollout.loop import play
@@ -138,7 +138,7 @@ def test_tools_are_described_as_transformers_describes_them():
             Nothing.
         """
 
-    theirs, tool = get_json_schema(move)["function"], method_tool("move", move)
+    theirs, tool = get_json_schema(move)["function"], MethodTool("move", move).tool
     assert tool.description == theirs["description"]
     assert tool.parameters == theirs["parameters"] | {"additionalProperties": False}
 
@@ -150,6 +150,34 @@ def test_a_tools_schema_refers_to_nothing_outside_itself():
 
     def plant(tree: Node, depth: int = 2): ...
 
-    parameters = method_tool("plant", plant).parameters
+    parameters = MethodTool("plant", plant).tool.parameters
     assert "$ref" not in json.dumps(parameters) and parameters["required"] == ["tree"]
     assert parameters["properties"]["tree"]["properties"]["name"] == {"type": "string"}
+
+
+def test_arguments_arrive_as_their_hinted_types(tmp_path):
+    source = """
+        from datetime import date
+        from enum import Enum
+        from pydantic import BaseModel
+
+        class Size(Enum):
+            SMALL = "s"
+
+        class Order(BaseModel):
+            count: int
+
+        class Shop:
+            def reset(self, **kwargs):
+                self.right = False
+
+            def buy(self, order: Order, size: Size, days: tuple[date, ...]) -> str:
+                self.right = order.count == 2 and size is Size.SMALL and days == (date(2020, 2, 29),)
+                return "Bought."
+
+            def get_reward(self):
+                return float(self.right)
+    """
+    env = open_task(tmp_path, {"id": "shop.py:Shop"}, {"shop.py": source}).env
+    call = [{"name": "buy", "arguments": {"order": {"count": 2}, "size": "s", "days": ["2020-02-29"]}}]
+    assert {(one.total, one.invalid_turns) for one in answered(env, json.dumps(call), "Done.")} == {(1.0, 0)}

@@ -30,7 +30,7 @@ def download_rows(repo: str, choice: RowChoice, path: Path) -> None:
             repo, choice.subset, split=choice.split, revision=choice.revision, streaming=True
         )
         rows = ((f"row {number}", row) for number, row in enumerate(islice(stream, choice.limit), 1))
-        file.writelines(row_text(row) + "\n" for _, row in within_limits(rows))
+        file.writelines(row_text(row) + "\n" for _, row in within_limits(rows, repo))
 
 
 @contextmanager

@@ -10,12 +10,15 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
+from drillyard.envs.adapters.thoughts import mentions_thought, with_thought
 from drillyard.envs.protocol import AGENT, Outcome
 from drillyard.envs.user_code import awaited, find_object, installed_digest
 from drillyard.errors import InputError
 
 #: Arguments that are no columns.
-SUPPLIED = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"})
+SUPPLIED = frozenset(
+    {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "thoughts"}
+)
 
 
 def parameters(function: Callable[..., Any]) -> tuple[dict[str, bool], bool]:
@@ -39,16 +42,27 @@ class Reward:
     weight: float = 1.0
     #: The digest of its source, unless that travels with the run.
     installed: str = ""
+    #: Its completions begin with the model's thought, as they do in TRL.
+    reads_thought: bool = False
 
     @classmethod
-    def load(cls, reference: str, weight: float) -> "Reward":
+    def load(cls, reference: str, weight: float, thought: bool | None = None) -> "Reward":
         function = find_object(reference, "env.options.reward")
         source, _, name = reference.rpartition(":")
-        return cls(name, function, weight, "" if source.endswith(".py") else installed_digest(source))
+        installed = "" if source.endswith(".py") else installed_digest(source)
+        return cls(name, function, weight, installed, mentions_thought(function) if thought is None else thought)
 
 
-def score_batch(rewards: Sequence[Reward], arguments: Mapping[str, Sequence[Any]]) -> list[Outcome]:
-    """Each function is called once, with a list for each argument."""
+def score_batch(
+    rewards: Sequence[Reward],
+    arguments: Mapping[str, Sequence[Any]],
+    extras: Mapping[str, Sequence[Any]],
+    thoughts: Sequence[str] | None,
+) -> list[Outcome]:
+    """Call each function once, with a list for each argument.
+
+    A function gets one of the `extras` only by naming it. `thoughts` is None where answers have no place for one.
+    """
     count = len(arguments["completions"])
     metrics: list[dict[str, float]] = [{} for _ in range(count)]
 
@@ -66,7 +80,14 @@ def score_batch(rewards: Sequence[Reward], arguments: Mapping[str, Sequence[Any]
     # Copies, since a scenario is played many times and a function may change what it is given.
     shared = ("environments", "completion_ids")
     given = {key: values if key in shared else deepcopy(values) for key, values in arguments.items()}
-    results = awaited(*(call_with(reward.function, given | hooks) for reward in rewards))
+
+    def call(reward: Reward) -> Any:
+        own = {name: extras[name] for name in parameters(reward.function)[0] if name in extras} | given | hooks
+        if reward.reads_thought and thoughts is not None:
+            own["completions"] = list(map(with_thought, arguments["completions"], thoughts))
+        return call_with(reward.function, own)
+
+    results = awaited(*map(call, rewards))
     columns = {one.name: _weighted(one, result, count) for one, result in zip(rewards, results, strict=True)}
     return [Outcome({AGENT: {name: part[i] for name, part in columns.items()}}, metrics[i]) for i in range(count)]
 

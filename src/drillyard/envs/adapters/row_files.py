@@ -1,43 +1,78 @@
-"""CSV, JSON Lines, JSON and Parquet files as people save them, within limits."""
+"""The rows of a dataset's file, folder or pattern of files, within limits."""
 
-import codecs
-import csv
+import bz2
+import gzip
 import json
+import lzma
 import re
-from collections import Counter
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date, time
 from decimal import Decimal
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from io import BufferedReader
+from itertools import islice
+from pathlib import Path, PurePath
+from typing import IO, Any
 
-from drillyard.errors import InputError
+from drillyard.envs.adapters.formats.arrow import read_arrow, read_parquet
+from drillyard.envs.adapters.formats.json_files import read_json
+from drillyard.envs.adapters.formats.rows import MAX_DEPTH, SPLITS, Placed, Row, Wanted, too_deep
+from drillyard.envs.adapters.formats.tables import NUMBER, read_csv, read_txt, read_workbook
+from drillyard.errors import InputError, blaming
+from drillyard.progress import say
 
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARACTERS = 1024**2
 #: Counted after unpacking, since a small Parquet file can hold far more.
 MAX_CHARACTERS = 256 * 1024**2
-MAX_DEPTH = 20
+#: The key under which a stored row keeps the text of its numbers and booleans.
+TEXTS = "drillyard.texts"
 
-Row = dict[str, Any]
-#: A row, after its place in the file: "line 7" or "row 7".
-Placed = tuple[str, Row]
+_READERS: dict[str, Callable[[IO[bytes], str, Wanted], Iterator[Placed]]] = {
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    ".txt": read_txt,
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".arrow", ".feather"), read_arrow),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), read_workbook),
+}
+#: What libraries and programs write beside the rows.
+_NO_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow|~\$.*|(readme|licen[cs]e).*", re.IGNORECASE)
 
-_DELIMITERS = ",;\t|"
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_TRUTH = {"true": True, "false": False}
 
+def read_rows(path: Path, limit: int | None = None, wanted: Wanted | None = None) -> list[Placed]:
+    """Errors name the place but not the path."""
+    wanted = replace(wanted or Wanted(), limit=limit or MAX_ROWS + 1)
 
-def read_rows(path: Path, limit: int | None = None) -> list[Placed]:
-    """Errors name the place but not the file."""
-    suffix = path.suffix.lower()
-    if suffix not in _READERS:
-        raise InputError(f"Only {', '.join(_READERS)} files can be read. Save it as one of them.")
-    rows = list(within_limits(islice(_READERS[suffix](path), limit)))
+    def every_row() -> Iterator[Placed]:
+        if not path.is_dir() and "*" not in str(path):
+            yield from _read_file(path, wanted)
+            return
+        files = data_files(path, wanted.split)
+        for name, file in files.items():
+            with blaming(name):
+                yield from ((f"{name}, {place}", row) for place, row in _read_file(file, wanted))
+
+    rows = list(within_limits(islice(every_row(), limit), path.name))
     if not rows:
         raise InputError("It holds no rows.")
     return rows
+
+
+def data_files(path: Path, split: str) -> dict[str, Path]:
+    """The files that hold the rows of a split, in a folder or matching a pattern, by their names below the folder."""
+    folder = path if path.is_dir() else next(parent for parent in path.parents if "*" not in str(parent))
+    found = folder.rglob("*") if path.is_dir() else folder.glob(str(path.relative_to(folder)))
+    names = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
+    return {name: folder / name for name in _of_split(names, split)}
+
+
+def with_texts(row: Row) -> Row:
+    """A plain row that keeps, under one more key, how its numbers and booleans were typed."""
+    texts = getattr(row, "texts", {}) | row.get(TEXTS, {})
+    return {**row, TEXTS: texts} if texts else row
 
 
 def odd_cells(rows: Sequence[Placed]) -> Iterator[str]:
@@ -45,39 +80,51 @@ def odd_cells(rows: Sequence[Placed]) -> Iterator[str]:
     for name in rows[0][1]:
         texts = [(place, value) for place, row in rows if isinstance(value := row.get(name), str)]
         numbers = sum(type(row.get(name)) in (int, float) for _, row in rows)
-        odd = texts if numbers else [(place, text) for place, text in texts if not _NUMBER.fullmatch(text)]
+        odd = texts if numbers else [(place, text) for place, text in texts if not NUMBER.fullmatch(text)]
         if odd and 2 * len(odd) < len(texts) + numbers:
             effect = "stays text" if numbers else "makes the whole column text"
             yield f"{name} holds mostly numbers, but {odd[0][0]} has {odd[0][1][:40]!r}, which {effect}."
 
 
-def within_limits(rows: Iterator[Placed]) -> Iterator[Placed]:
-    total = 0
+def within_limits(rows: Iterator[Placed], source: str) -> Iterator[Placed]:
+    """Rows that are too long are left out and counted."""
+    total, count, too_long = 0, 0, []
     for count, (place, row) in enumerate(rows, 1):
-        try:
-            text = row_text(row)
-            text.encode()
-        except TypeError as error:
-            raise InputError(f"{place} holds {error}, and only text and numbers can be used. Drop it.") from None
-        except RecursionError:
-            raise _too_deep(place) from None
-        except UnicodeError:
-            raise InputError(f"{place} holds half of a surrogate pair, which is no text. Repair the row.") from None
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise _too_long(place)
-        if text.count("[") + text.count("{") > MAX_DEPTH and _deeper(row, MAX_DEPTH):
-            raise _too_deep(place)
-        total += len(text)
+        size = _size(place, row)
+        total += min(size, MAX_ROW_CHARACTERS)
         if count > MAX_ROWS or total > MAX_CHARACTERS:
             raise InputError(
                 f"At {place} it passes the limit of {MAX_ROWS:,} rows or {MAX_CHARACTERS:,} characters. "
                 "Set env.options.limit to read fewer rows."
             )
-        yield place, row
+        if size > MAX_ROW_CHARACTERS:
+            too_long.append(place)
+        else:
+            yield place, row
+    if too_long:
+        first = f"{too_long[0]} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+        if len(too_long) == count:
+            raise InputError(f"{first}, as is every other row. Shorten them.")
+        say(f"  Left out {len(too_long)} of the {count} rows of {source} as too long: {first}.")
 
 
 def row_text(row: Any) -> str:
     return json.dumps(row, ensure_ascii=False, default=_plain)
+
+
+def _size(place: str, row: Row) -> int:
+    try:
+        text = row_text(row)
+        text.encode()
+    except TypeError as error:
+        raise InputError(f"{place} holds {error}, and only text and numbers can be used. Drop it.") from None
+    except RecursionError:
+        raise too_deep(place) from None
+    except UnicodeError:
+        raise InputError(f"{place} holds half of a surrogate pair, which is no text. Repair the row.") from None
+    if text.count("[") + text.count("{") > MAX_DEPTH and _deeper(row, MAX_DEPTH):
+        raise too_deep(place)
+    return len(text)
 
 
 def _plain(value: object) -> str | float:
@@ -91,140 +138,71 @@ def _plain(value: object) -> str | float:
 def _deeper(value: Any, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return False
-    return depth == 0 or any(_deeper(item, depth - 1) for item in (value.values() if type(value) is dict else value))
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper(item, depth - 1) for item in items)
 
 
-def _too_long(place: str) -> InputError:
-    return InputError(f"{place} is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
-
-
-def _too_deep(place: str) -> InputError:
-    return InputError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    # Line ends become \n inside quoted cells too, so that a prompt and its split do not depend on who saved it.
-    with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace" if wide else "surrogateescape") as text:
-        for number, line in enumerate(text, 1):
-            if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
-                raise InputError(f'line {number} is not UTF-8 text. Save the file as UTF-8 ("CSV UTF-8" in Excel).')
-            yield line.lstrip("\ufeff")
-
-
-def _parsed(text: str, line: int) -> Any:
-    def once_each(pairs: list[tuple[str, Any]]) -> Row:
-        if len(row := dict(pairs)) < len(pairs):
-            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise InputError(f"The row at or after line {line} sets {twice} twice. Keep one.")
-        return row
-
+def _read_file(path: Path, wanted: Wanted) -> Iterator[Placed]:
+    suffix, kind = path.suffix.lower(), _format(path.name)
+    if kind is None:
+        raise InputError(f"Only {', '.join(_READERS)} files can be read, compressed or not. Save it as one of them.")
     try:
-        return json.loads(text, object_pairs_hook=once_each)
-    except RecursionError:
-        raise _too_deep(f"line {line}") from None
-    except json.JSONDecodeError as error:
-        place = f"line {line + error.lineno - 1}"
-        raise InputError(f"{place} is not JSON: {error.msg} at column {error.colno}. Write an object a line.") from None
-    except ValueError:
-        raise InputError(f"line {line} holds a number that is too long. Put it in quotes.") from None
+        if kind == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                for name in _of_split([name for name in archive.namelist() if _format(name) != ".zip"], wanted.split):
+                    with archive.open(name) as member:
+                        yield from _READERS[str(_format(name))](member, name, wanted)
+            return
+        # In a name such as rows.parquet.gz, pandas' users mean Parquet's own compression.
+        opener = _OPENERS.get(suffix) if _READERS[kind] is not read_parquet else None
+        with opener(path) if opener else path.open("rb") as file:
+            yield from _READERS[kind](file, path.name, wanted)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise InputError(f"It is not a whole {suffix} file ({error}). Save it again.") from None
 
 
-def _json(path: Path) -> Iterator[Placed]:
-    lines = enumerate(_lines(path), 1)
-    first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
-    values: Iterator[tuple[str, Any]]
-    if first[1].lstrip().startswith("["):
-        listed = _parsed(first[1] + "".join(line for _, line in lines), first[0])
-        values = ((f"row {number}", value) for number, value in enumerate(listed, 1))
-    else:
-        values = ((f"line {n}", _parsed(line.strip(), n)) for n, line in chain([first], lines) if line.strip())
-    for place, value in values:
-        if not isinstance(value, dict):
-            raise InputError(f'{place} is not an object. Write each row as {{"prompt": ...}}.')
-        if value:
-            yield place, value
+def _format(name: str) -> str | None:
+    """The suffix that says how a file is read, once it is unpacked."""
+    path = PurePath(name.lower())
+    suffix = PurePath(path.stem).suffix if path.suffix in _OPENERS else path.suffix
+    return suffix if suffix in _READERS or path.suffix == ".zip" else None
 
 
-def _csv(path: Path) -> Iterator[Placed]:
-    records = _records(path)
-    _, header, delimiter = next(records, ("", [""], ","))
-    names = [name.strip() for name in header]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"The header names {twice[0]} twice. Rename one.")
-    rows: list[Placed] = []
-    for place, cells, _ in islice(records, MAX_ROWS + 1):
-        # Unnamed columns are a spreadsheet's padding, or the row numbers that pandas writes first.
-        stray = any(cell.strip() and not name for name, cell in zip([*names[1:], *[""] * len(cells)], cells[1:]))  # noqa: B905
-        if stray or any(names[len(cells) :]):
-            raise InputError(
-                f"{place} has {len(cells)} cells, and the header names {', '.join(filter(None, names))[:200]}. "
-                f"Put the header first, and quote each cell that holds {delimiter!r} or a line break."
-            )
-        rows.append((place, {name: _trimmed(cell) for name, cell in zip(names, cells, strict=False) if name}))
-    for name in filter(None, names):
-        _type_column([row for _, row in rows if row[name] is not None], name, decimal_comma=delimiter == ";")
-    return iter(rows)
+def _of_split(names: list[str], split: str) -> list[str]:
+    """Where the names of files tell splits apart, only those of one."""
+    usable = [name for name in sorted(names) if _format(name) and not _NO_ROWS.fullmatch(PurePath(name).name)]
+    usable = [name for name in usable if not any(part.startswith((".", "__")) for part in PurePath(name).parts)]
+    usable = [name for name in usable if _format(name) != ".txt"] or usable
+    if not usable:
+        raise InputError(f"It holds no file of rows. Those end in {', '.join(_READERS)}.")
+
+    def split_of(name: str) -> str | None:
+        words = re.split(r"[^a-z]+", name.lower())
+        own = split not in SPLITS and re.search(rf"(?<![^\W_]){re.escape(split)}(?![^\W_])", name)
+        return split if own else next((SPLITS[word] for word in words if word in SPLITS), None)
+
+    splits = {name: split_of(name) for name in usable}
+    if len(set(splits.values())) > 1 or split not in ("train", *splits.values(), *SPLITS):
+        usable = [name for name in usable if splits[name] == SPLITS.get(split, split)]
+        if not usable:
+            found = ", ".join(splits)[:200]
+            raise InputError(f"None of its files ({found}) is named for the split {split}. Set env.options.split.")
+        say(f"  Reading the split {split}, which is {len(usable)} of {len(splits)} files. See env.options.split.")
+    if len(kinds := sorted({str(_format(name)) for name in usable})) > 1:
+        raise InputError(f"It holds {' and '.join(kinds)} files. Name one file, or a pattern such as *{kinds[0]}.")
+    return usable
 
 
-def _trimmed(cell: str) -> str | None:
-    """Space around one word is a slip of the keyboard; in longer text it may be meant."""
-    words = cell.split(maxsplit=1)
-    return cell if len(words) > 1 else next(iter(words), None)
-
-
-def _records(path: Path) -> Iterator[tuple[str, list[str], str]]:
-    """The place and the cells of each row that has any, and the delimiter."""
-    first = next((line for line in _lines(path) if line.strip(f'{_DELIMITERS} "\n')), "")
-    declared = re.fullmatch(r"sep=(.)\n", first)
-    unquoted = re.sub(r'"[^"]*"', "", first)
-    delimiter = declared[1] if declared else max("\t" if path.suffix == ".tsv" else _DELIMITERS, key=unquoted.count)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader, start = csv.reader(_lines(path), delimiter=delimiter, strict=True, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)) and not (declared and cells[0] == "sep="):
-                yield f"line {start}", cells, delimiter
-            start = reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise _too_long(f"line {start}") from None
-        raise InputError(f'line {start} has a quote out of place ({error}). Inside a quoted cell, write "".') from None
-
-
-def _type_column(rows: list[Row], name: str, decimal_comma: bool) -> None:
-    """As `datasets` would, except that 007 stays text."""
-
-    def spelt(row: Row) -> str:
-        return row[name].strip().replace(",", ".") if decimal_comma else row[name].strip()
-
-    if all(_NUMBER.fullmatch(spelt(row)) for row in rows):
-        for row in rows:
-            row[name] = json.loads(spelt(row))
-    elif all(spelt(row).lower() in _TRUTH for row in rows):
-        for row in rows:
-            row[name] = _TRUTH[spelt(row).lower()]
-
-
-def _parquet(path: Path) -> Iterator[Placed]:
+def _open_zstandard(path: Path) -> IO[bytes]:
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
-    try:
-        rows = (row for batch in pq.ParquetFile(path).iter_batches(256) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            if any(value is not None for value in row.values()):
-                yield f"row {number}", row
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"It is not a whole Parquet file ({error}). Write it again.") from None
+    return BufferedReader(pa.input_stream(path, compression="zstd"))
 
 
-_READERS: dict[str, Callable[[Path], Iterator[Placed]]] = {
-    ".csv": _csv,
-    ".tsv": _csv,
-    ".jsonl": _json,
-    ".ndjson": _json,
-    ".json": _json,
-    ".parquet": _parquet,
+_OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstandard,
 }

@@ -1,7 +1,7 @@
 """What datasets and tool classes share: scenarios from rows, and rewards from functions."""
 
 import json
-import re
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,13 +13,22 @@ from unicodedata import normalize
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from drillyard.envs.adapters.columns import (
+    TEXT_SUFFIX,
+    cell_text,
+    cell_values,
+    column_names,
+    move_last_answers,
+    renamed,
+)
+from drillyard.envs.adapters.formats.rows import SPLITS, Row, Wanted, loosely
+from drillyard.envs.adapters.prompts import CONVERSATION_COLUMNS, read_prompt
 from drillyard.envs.adapters.rewards import SUPPLIED, Reward, TokenIds, parameters, score_batch
-from drillyard.envs.adapters.row_files import Row, odd_cells, read_rows, row_text
-from drillyard.envs.protocol import Environment, Message, Outcome, Span, Split
+from drillyard.envs.adapters.row_files import TEXTS, odd_cells, read_rows, row_text
+from drillyard.envs.protocol import Environment, Message, Outcome, Span, Split, Turn
+from drillyard.envs.splits import split_of
 from drillyard.errors import InputError, blaming
 from drillyard.progress import say
-
-_SPLITS = {"train": "train", "validation": "validation", "test": "heldout", "heldout": "heldout"}
 
 
 class WeightedFunction(BaseModel):
@@ -27,14 +36,21 @@ class WeightedFunction(BaseModel):
 
     function: str
     weight: float = 1.0
+    #: Completions begin with the model's thought. By default they do if the function's code mentions the tags.
+    thought: bool | None = None
 
 
 class RowChoice(Environment.Options):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
     limit: int | None = Field(None, ge=1)
-    #: These three choose within a dataset on the Hub.
+    #: A subset of a dataset on the Hub, or a sheet of a workbook.
     subset: str | None = None
     split: str = "train"
-    revision: str = Field("main", coerce_numbers_to_str=True)
+    revision: str = "main"
+
+    def wanted(self, columns: Sequence[str]) -> Wanted:
+        return Wanted(split=self.split, sheet=self.subset, columns=(*columns, *CONVERSATION_COLUMNS))
 
 
 class RowTask(Environment):
@@ -56,13 +72,17 @@ class RowTask(Environment):
 
     #: Set by the run: the base model's token ids for a text.
     encode: Callable[[str], list[int]]
+    #: Set by the run: answers begin with a thought.
+    reasons = False
+    #: Rows that are too long for the model have been left out.
+    measured = False
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self.replayable = options.replayable
         self.rewards: list[Reward] = []
         for listed in options.reward:
-            reward = Reward.load(listed.function, listed.weight)
+            reward = Reward.load(listed.function, listed.weight, listed.thought)
             taken = any(other.name == reward.name for other in self.rewards)
             self.rewards.append(replace(reward, name=f"{reward.name}_{len(self.rewards) + 1}") if taken else reward)
         self.version = "".join(reward.installed for reward in self.rewards)
@@ -78,18 +98,48 @@ class RowTask(Environment):
         for function, name, required in asked:
             if name not in SUPPLIED:
                 read[name] = f"The reward function {function}" if required else read.get(name)
+            elif name == "thoughts":  # A column of that name comes first.
+                read[name] = None
         return read | ({self.options.split_column: "env.options.split_column"} if self.options.split_column else {})
 
     def checked(self, row: Row) -> Row:
         """The row as scenarios hold it. A ValueError completes the sentence "line 7 ..."."""
-        prompt = row.pop(self.options.prompt_column, None)
-        if (column := self.options.split_column) and str(row[column]).strip().lower() not in _SPLITS:
-            raise ValueError(f"has {row[column]!r} for {column}. Use one of: {', '.join(_SPLITS)}.")
-        return row | {"prompt": _prompt(prompt)}
+        column = self.options.prompt_column
+        prompt = row.get(TEXTS, {}).pop(column, None) or row[column] if column in row else None
+        row.pop(column, None)
+        if (column := self.options.split_column) and loosely(str(row[column])) not in SPLITS:
+            raise ValueError(f"has {row[column]!r} for {column}. Use one of: train, validation, test.")
+        return row | {"prompt": read_prompt(prompt)}
 
+    @abstractmethod
     def identity(self, row: Row) -> Any:
-        """What makes two rows the same episode, and so keeps them in one split."""
-        return row["prompt"].strip() if isinstance(row["prompt"], str) else row["prompt"]
+        """What makes two rows the same problem, and so keeps them in one split."""
+
+    def variant(self, row: Row) -> Any:
+        """What makes two rows of the same problem different episodes, if anything."""
+
+    @abstractmethod
+    def first_turn(self, row: Mapping[str, Any]) -> Turn:
+        """As far as the row alone decides it."""
+
+    def leave_out_long_rows(self, room: Callable[[Turn], int]) -> None:
+        """`room` gives the tokens of context that a turn and its answer leave free."""
+        rows, self.measured = self._rows, True
+        # No text has more tokens than bytes, so most rows need not be tokenised.
+        safe = room(self.first_turn(json.loads(min(rows.values(), key=len))))
+        measured = (key for key, text in rows.items() if len(text.encode()) > safe)
+        long = {key for key in measured if room(self.first_turn(json.loads(rows[key]))) < 0}
+        # If none fits, the limit is at fault, and the check says so.
+        if 0 < len(long) < len(rows):
+            self._ids = [key for key in self._ids if key not in long]
+            say(f"  Left out {len(long)} of the {len(rows)} rows as too long for the model's context with an answer.")
+
+    @property
+    def row_count(self) -> int:
+        return len(self._ids)
+
+    def rows_and_splits(self) -> Iterator[tuple[Row, Split | None]]:
+        return ((json.loads(text), self.split(key)) for key, text in self._rows.items())
 
     def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
         # A shuffle that costs only as much as is drawn.
@@ -100,8 +150,19 @@ class RowTask(Environment):
             moved[chosen] = moved.pop(position, position)
 
     def split(self, episode: str) -> Split | None:
-        column = self.options.split_column
-        return cast(Split, _SPLITS[json.loads(self._rows[episode])[column].strip().lower()]) if column else None
+        if not self.options.split_column:
+            return split_of(episode.partition("-")[0])
+        split = self._marked(self._rows[episode])
+        return "heldout" if split == "validation" and not self._has_test_rows else split
+
+    def _marked(self, row: str) -> Split:
+        return cast(Split, SPLITS[loosely(json.loads(row)[self.options.split_column])])
+
+    @cached_property
+    def _has_test_rows(self) -> bool:
+        if not (found := any(self._marked(row) == "heldout" for row in self._rows.values())):
+            say("  No row is marked test, so those marked for validation are held out.")
+        return found
 
     def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
         """The whole row, so that no later step reads the file."""
@@ -114,12 +175,19 @@ class RowTask(Environment):
             messages.insert(0, {"role": "system", "content": self.options.system_prompt})
         return messages
 
-    def judge(self, rows: Sequence[Mapping[str, Any]], texts: Sequence[str], **given: list[Any]) -> list[Outcome]:
-        columns = {name: [row.get(name) for row in rows] for name in rows[0] if name != "prompt"}
-        ids = TokenIds(texts, lambda text: self.encode(text))
+    def judge(
+        self, rows: Sequence[Mapping[str, Any]], texts: Sequence[str], thoughts: Sequence[str], **given: list[Any]
+    ) -> list[Outcome]:
+        values = list(map(cell_values, rows))
+        columns = {name: [row.get(name) for row in values] for name in values[0] if name != "prompt"}
         if (column := self.options.prompt_column) != "prompt":
             columns[column] = [row["prompt"] for row in rows]
-        return score_batch(self.rewards, {**columns, **given, "completion_ids": ids})
+        typed = {name + TEXT_SUFFIX: [cell_text(row, name) for row in rows] for name in values[0]}
+        ids = TokenIds(texts, lambda text: self.encode(text))
+        arguments = {**columns, **given, "completion_ids": ids}
+        return score_batch(
+            self.rewards, arguments, typed | {"thoughts": list(thoughts)}, thoughts if self.reasons else None
+        )
 
     @cached_property
     def _ids(self) -> list[str]:
@@ -130,61 +198,32 @@ class RowTask(Environment):
     def _rows(self) -> dict[str, str]:
         """As text, which takes a fraction of the memory."""
         path, rows = Path(self.options.path), cast(dict[str, str], {})
-        if not path.is_file():
+        if not path.exists() and "*" not in str(path):
             raise InputError(
-                f"env.options.path is {path}, which is no file. For the Hub, write hf://datasets/OWNER/NAME."
+                f"env.options.path is {path}, which is no file. For the files of a folder, write FOLDER/*.jsonl; "
+                "for the Hub, hf://datasets/OWNER/NAME."
             )
         with blaming(path.name):
-            read = read_rows(path, self.options.limit)
-            total, names = len(read), self._names(dict.fromkeys(name for _, row in read for name in row))
+            asked = self.columns_read()
+            read = read_rows(path, self.options.limit, self.options.wanted(list(asked)))
+            move_last_answers(read, self.options.prompt_column)
+            total, names = len(read), column_names(dict.fromkeys(name for _, row in read for name in row), asked)
             for note in odd_cells(read):
                 say(f"  {path.name}: {note}")
-            empty = dict.fromkeys(names.values())
             read.reverse()
             while read:
                 place, given = read.pop()
                 try:
-                    row = self.checked(empty | {names[name]: value for name, value in given.items()})
+                    row = self.checked(renamed(given, names))
                 except ValueError as error:
                     raise InputError(f"{place} {error}") from None
-                identity = normalize("NFC", row_text(self.identity(row)))
-                rows.setdefault(sha256(identity.encode()).hexdigest()[:20], row_text(row))
+                variant = self.variant(row)
+                key = _digest(self.identity(row)) + (f"-{_digest(variant)[:8]}" if variant else "")
+                rows.setdefault(key, row_text(row))
         if len(rows) < total:
             say(f"  {total - len(rows)} of the {total} rows of {path.name} repeat an earlier one, and are left out.")
         return rows
 
-    def _names(self, columns: Mapping[str, None]) -> dict[str, str]:
-        """Each column's name as it is asked for, whatever its case and spacing in the file."""
-        read = self.columns_read()
-        asked = {_loosely(name): name for name in read if name not in columns}
-        names = {column: asked.get(_loosely(column), column) for column in columns}
-        for name, user in read.items():
-            spellings = [column for column in names if names[column] == name]
-            if len(spellings) > 1:
-                raise InputError(f"It spells the column {name} as {' and '.join(spellings)}. Keep one.")
-            if user and not spellings:
-                found = ", ".join(columns)[:300]
-                raise InputError(f"{user} needs a column {name}, but the columns are: {found}. Rename one, or add it.")
-        return names
 
-
-def _loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def _prompt(value: Any) -> str | list[Message]:
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content)"', value):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError("has a prompt that begins like chat messages, but is not JSON.") from None
-    if not isinstance(value, list | dict):
-        return "" if value is None else str(value)
-    if not value or not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in value):
-        raise ValueError('has a prompt that is neither text nor a list of {"role": ..., "content": ...} messages.')
-    if not all(isinstance(message.get("content"), str) or message.get("tool_calls") for message in value):
-        raise ValueError("has a message whose content is not text. Images and lists of parts cannot be used.")
-    if value[-1]["role"] == "assistant":
-        raise ValueError("has a prompt that ends with the assistant's message. Move that to a column of its own.")
-    # Parquet gives every message the keys of all the others.
-    return [{key: item for key, item in sorted(message.items()) if item is not None} for message in value]
+def _digest(value: Any) -> str:
+    return sha256(normalize("NFC", row_text(value)).encode()).hexdigest()[:20]

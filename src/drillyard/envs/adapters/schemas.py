@@ -1,12 +1,14 @@
 """JSON schemas that come from users, servers and the signatures of methods."""
 
 import inspect
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Annotated, Any, get_type_hints
 
 from jsonschema import Draft202012Validator, SchemaError
-from pydantic import AfterValidator, Field, create_model
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, create_model
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -60,9 +62,44 @@ def self_contained(schema: Schema) -> dict[str, Any]:
     return filled(dict(schema), ())
 
 
-def method_tool(name: str, method: Callable[..., Any]) -> Tool:
-    """From its type hints and its docstring in Google's style, as TRL reads them."""
-    doc = inspect.getdoc(method) or ""
+class MethodTool:
+    """A method as a tool, from its type hints and its docstring in Google's style, as TRL reads them."""
+
+    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+        summary, notes = _documented(inspect.getdoc(method) or "")
+        fields: dict[str, Any] = {}
+        self._types: dict[str, TypeAdapter[Any]] = {}
+        try:
+            hints = get_type_hints(method, include_extras=True)
+            for index, one in enumerate(inspect.signature(method).parameters.values()):
+                if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL):
+                    default = ... if one.default is one.empty else one.default
+                    # By alias, since pydantic keeps names such as `json` and `schema` for itself.
+                    field = Field(default, alias=one.name, description=notes.get(one.name))
+                    fields[f"field_{index}"] = (hints[one.name], field)
+                    self._types[one.name] = TypeAdapter(hints[one.name] | None if default is None else hints[one.name])
+            schema: Schema = dict(create_model(name, **fields).model_json_schema())
+        except (KeyError, NameError, RuntimeError, TypeError) as error:
+            raise InputError(
+                f"env.id: the public method {name} is a tool, so each of its arguments needs a type hint that JSON "
+                f"can carry ({type(error).__name__}: {str(error)[:80]}). Add one, or rename the method to _{name}."
+            ) from error
+        self.tool = Tool(name, summary, self_contained(schema) | {"additionalProperties": False})
+
+    def typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of a call's arguments, as the types that the method hints."""
+        typed = deepcopy(dict(arguments))
+        for name in filter(self._types.__contains__, arguments):
+            try:
+                typed[name] = self._types[name].validate_json(json.dumps(arguments[name]))
+            except ValidationError as error:
+                problem = error.errors()[0]
+                raise InvalidActionError(f"{'.'.join(map(str, (name, *problem['loc'])))}: {problem['msg']}") from None
+        return typed
+
+
+def _documented(doc: str) -> tuple[str, dict[str, str]]:
+    """A docstring's summary, and what it says of each argument."""
     summary = re.split(r"^(?:Args|Returns|Raises):", doc, flags=re.MULTILINE)[0].strip()
     listed = re.search(r"^Args:\n(.*?)(?=^\S|\Z)", doc, re.MULTILINE | re.DOTALL)
     entries = re.findall(
@@ -70,21 +107,4 @@ def method_tool(name: str, method: Callable[..., Any]) -> Tool:
         inspect.cleandoc(f"\n{listed[1]}") if listed else "",
         re.MULTILINE | re.DOTALL,
     )
-    notes = {key: " ".join(text.split()) for key, text in entries}
-    fields: dict[str, Any] = {}
-    try:
-        hints = get_type_hints(method, include_extras=True)
-        for index, one in enumerate(inspect.signature(method).parameters.values()):
-            if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL):
-                # By alias, since pydantic keeps names such as `json` and `schema` for itself.
-                field = Field(
-                    ... if one.default is one.empty else one.default, alias=one.name, description=notes.get(one.name)
-                )
-                fields[f"field_{index}"] = (hints[one.name], field)
-        schema: Schema = dict(create_model(name, **fields).model_json_schema())
-    except (KeyError, NameError, RuntimeError, TypeError) as error:
-        raise InputError(
-            f"env.id: the public method {name} is a tool, so each of its arguments needs a type hint that JSON can "
-            f"carry ({type(error).__name__}: {str(error)[:80]}). Add one, or rename the method to _{name}."
-        ) from error
-    return Tool(name, summary, self_contained(schema) | {"additionalProperties": False})
+    return summary, {key: " ".join(text.split()) for key, text in entries}

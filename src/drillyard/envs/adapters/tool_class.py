@@ -12,12 +12,13 @@ import numpy as np
 from pydantic import Field
 
 from drillyard.envs.actions import InvalidActionError
+from drillyard.envs.adapters.columns import cell_values
 from drillyard.envs.adapters.conversation import CallOptions, ToolConversation
+from drillyard.envs.adapters.formats.rows import Row
 from drillyard.envs.adapters.rewards import Reward, call_with, parameters
-from drillyard.envs.adapters.row_files import Row
 from drillyard.envs.adapters.row_task import RowTask
-from drillyard.envs.adapters.schemas import method_tool
-from drillyard.envs.protocol import Environment, Episode, Outcome, Scenario, Schema, Span
+from drillyard.envs.adapters.schemas import MethodTool
+from drillyard.envs.protocol import Environment, Episode, Outcome, Scenario, Schema, Span, Turn
 from drillyard.envs.tools import Call
 from drillyard.envs.user_code import awaited
 from drillyard.errors import InputError
@@ -43,7 +44,8 @@ class ToolClassTask(RowTask):
             raise InputError(f"env.id gives a {name}, which has no reset method. Add one.")
         self._reset_reads = parameters(instance.reset)[0]
         public = [key for key in methods if not key.startswith("_") and key not in ("reset", "get_reward")]
-        self.tools = [method_tool(key, getattr(instance, key)) for key in public]
+        self.methods = {key: MethodTool(key, getattr(instance, key)) for key in public}
+        self.tools = [method.tool for method in self.methods.values()]
         if "get_reward" in methods:
             self.rewards.append(Reward(name, lambda environments: awaited(*(one.get_reward() for one in environments))))
         if not self.rewards:
@@ -57,9 +59,20 @@ class ToolClassTask(RowTask):
         read.pop("environments", None)
         return read | {self.options.prompt_column: None}
 
+    def checked(self, row: Row) -> Row:
+        row = super().checked(row)
+        if isinstance(row["prompt"], list) and row["prompt"][-1]["role"] == "assistant":
+            raise ValueError(
+                "has a prompt that ends with the assistant's message, so reset has nowhere to add its text."
+            )
+        return row
+
+    def first_turn(self, row: Mapping[str, Any]) -> Turn:
+        return Turn(messages=self.opening(row), tools=self.tools)
+
     def identity(self, row: Row) -> Any:
         """Many rows may share a prompt, and leave the task to `reset`."""
-        own = {name.casefold(): value for name, value in row.items() if name != self.options.split_column}
+        own = {name.casefold(): value for name, value in cell_values(row).items() if name != self.options.split_column}
         return [(name, own[name]) for name in sorted(own) if own[name] is not None]
 
     def episodes(self, difficulty: str, rng: Random) -> Iterator[str]:
@@ -81,6 +94,7 @@ class ToolClassTask(RowTask):
         return self.judge(
             [one.row for one in played],
             ["".join(one.answers) for one in played],
+            ["\n".join(one.thoughts) for one in played],
             prompts=[one.prompt for one in played],
             completions=completions,
             environments=[one.instance for one in played],
@@ -94,8 +108,9 @@ class _Rollout(ToolConversation):
     def __init__(self, task: ToolClassTask, scenario: Scenario, instance: Any) -> None:
         self._task, self._episode, self._calls = task, scenario.episode, 0
         self.row, self.instance = scenario.payload, instance
+        self.thoughts: list[str] = []
         *earlier, last = opening = task.opening(self.row)
-        columns = deepcopy({task.options.prompt_column: self.row["prompt"], **self.row, "prompt": opening})
+        columns = deepcopy({task.options.prompt_column: self.row["prompt"], **cell_values(self.row), "prompt": opening})
         with self._seeded():
             (observation,) = awaited(call_with(instance.reset, columns))
         if not isinstance(observation, str | None):
@@ -103,11 +118,15 @@ class _Rollout(ToolConversation):
         self.prompt = [*earlier, {**last, "content": last["content"] + (observation or "")}]
         super().__init__(self.prompt, task.tools, task.options)
 
+    def note_reasoning(self, thought: str) -> None:
+        self.thoughts.append(thought)
+
     def run(self, call: Call) -> str:
         self._calls += 1
+        arguments = self._task.methods[call.name].typed(call.arguments)
         try:
             with self._seeded():
-                (result,) = awaited(getattr(self.instance, call.name)(**deepcopy(call.arguments)))
+                (result,) = awaited(getattr(self.instance, call.name)(**arguments))
         except (ConnectionError, MemoryError):
             raise  # An outage is not the model's mistake.
         except Exception as error:

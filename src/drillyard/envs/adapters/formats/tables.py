@@ -1,0 +1,167 @@
+"""CSV files and spreadsheets: finding the header, and typing the cells."""
+
+import csv
+import json
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import date, time
+from itertools import chain, islice
+from typing import IO, Any
+
+from drillyard.envs.adapters.formats.rows import SPLITS, Placed, TypedRow, Wanted, loosely
+from drillyard.envs.adapters.formats.text import MAX_BYTES, Text
+from drillyard.errors import InputError, suggest
+from drillyard.progress import say
+
+NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+#: The header is looked for this far down.
+MAX_TITLE_LINES = 30
+
+_DELIMITERS = ",;\t|"
+_TRUTH = {"true": True, "false": False}
+#: The place and the cells of a row.
+_Record = tuple[str, list[str]]
+
+
+def read_csv(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Placed]:
+    return _delimited(Text.read(file, name), "\t" if ".tsv" in name.lower() else _DELIMITERS, wanted)
+
+
+def read_txt(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Placed]:
+    """Excel's text exports, which have a header, or else a prompt on each line."""
+    text = Text.read(file, name)
+    top = [line for line in islice(text.lines(), MAX_TITLE_LINES) if line.strip()]
+    if top and ("\t" in top[0] or any(wanted.count_in(_cells(line, _DELIMITERS)) for line in top)):
+        return _delimited(text, "\t,;|", wanted)
+    lines = enumerate(text.lines(), 1)
+    return ((f"line {number}", {wanted.columns[0]: line.rstrip("\n")}) for number, line in lines if line.strip())
+
+
+def read_workbook(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Placed]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    # A sheet's XML is several times the size of its text.
+    if zipfile.is_zipfile(file) and sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > 4 * MAX_BYTES:
+        raise InputError(f"Unpacked, it passes the limit of {4 * MAX_BYTES // 1024**2} MiB. Save the sheet as CSV.")
+    file.seek(0)
+    try:
+        book = CalamineWorkbook.from_filelike(file)
+        if wanted.sheet is not None and wanted.sheet not in book.sheet_names:
+            raise InputError(f"It has no sheet {wanted.sheet}. {suggest(wanted.sheet, book.sheet_names)}")
+        titles = book.sheet_names if wanted.sheet is None else [wanted.sheet]
+        sheets = {title: book.get_sheet_by_name(title) for title in titles}
+        tops = {title: sheet.to_python(False, MAX_TITLE_LINES) for title, sheet in sheets.items() if sheet.height}
+        title = _sheet({title: [list(map(_spelt, row)) for row in top] for title, top in tops.items()}, name, wanted)
+        grid = sheets[title].to_python(False)
+    except CalamineError as error:
+        raise InputError(f"It is not a workbook that can be read ({error}). Save it again, with no password.") from None
+    start = _header_at([list(map(_spelt, row)) for row in grid[:MAX_TITLE_LINES]], wanted)
+    records = ((f"row {number}", list(map(_spelt, row))) for number, row in enumerate(grid[start:], start + 1))
+    return _rows(records, wanted, advice="Give each column a name.")
+
+
+def _sheet(tops: dict[str, list[list[str]]], name: str, wanted: Wanted) -> str:
+    if not tops:
+        raise InputError("It holds no rows.")
+    fitting = [title for title, top in tops.items() if any(map(wanted.count_in, top))] or list(tops)
+    split = SPLITS.get(wanted.split, wanted.split)
+    chosen = fitting if len(fitting) == 1 else [title for title in fitting if SPLITS.get(loosely(title)) == split]
+    if len(chosen) != 1:
+        raise InputError(f"Its sheets {', '.join(fitting)} all hold rows. Name one in env.options.subset.")
+    if len(tops) > 1:
+        say(f"  {name}: reading the sheet {chosen[0]}. env.options.subset names another.")
+    return chosen[0]
+
+
+def _spelt(value: Any) -> str:
+    """A cell as a spreadsheet shows it in its general format."""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return f"{value:.15g}" if isinstance(value, float) else str(value).replace("\r\n", "\n")
+
+
+def _delimited(text: Text, delimiters: str, wanted: Wanted) -> Iterator[Placed]:
+    lines = text.lines()
+    top = list(islice(lines, MAX_TITLE_LINES))
+    for number, line in enumerate(top):
+        if declared := re.fullmatch(r"sep=(.)\n", line):
+            delimiters, top[number] = declared[1], "\n"
+        if line.strip():
+            break
+    start = _header_at([_cells(line, delimiters) for line in top], wanted)
+    delimiter = _delimiter("".join(top[start : start + 1]), delimiters)
+    advice = f"Put the header first, and quote each cell that holds {delimiter!r} or a line break."
+    records = _records(chain(top[start:], lines), delimiter, start)
+    return _rows(records, wanted, advice=advice, decimal_comma=delimiter == ";")
+
+
+def _delimiter(line: str, delimiters: str) -> str:
+    return max(delimiters, key=re.sub(r'"[^"]*"', "", line).count)
+
+
+def _cells(line: str, delimiters: str) -> list[str]:
+    """Roughly, which is enough to recognise a header."""
+    return [cell.strip(' "\n') for cell in line.split(_delimiter(line, delimiters))]
+
+
+def _header_at(top: Sequence[list[str]], wanted: Wanted) -> int:
+    """The first row that names the most of the wanted columns."""
+    filled = [number for number, cells in enumerate(top) if any(map(str.strip, cells))]
+    return max(filled, key=lambda number: wanted.count_in(top[number]), default=0)
+
+
+def _records(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[_Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    reader, start = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True), skipped + 1
+    try:
+        for cells in reader:
+            yield f"line {start}", cells
+            start = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f'line {start} has a quote out of place ({error}). Inside a quoted cell, write "".') from None
+
+
+def _rows(records: Iterator[_Record], wanted: Wanted, *, advice: str, decimal_comma: bool = False) -> Iterator[Placed]:
+    records = (record for record in records if any(map(str.strip, record[1])))
+    names = [name.strip() for name in next(records, ("", [""]))[1]]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"The header names {twice[0]} twice. Rename one.")
+    rows: list[tuple[str, TypedRow]] = []
+    for place, cells in islice(records, wanted.limit):
+        # Unnamed columns are a spreadsheet's padding, or the row numbers that pandas writes first.
+        stray = any(cell.strip() and not name for name, cell in zip([*names[1:], *[""] * len(cells)], cells[1:]))  # noqa: B905
+        if stray or any(names[len(cells) :]):
+            named = ", ".join(filter(None, names))[:200]
+            raise InputError(f"{place} has {len(cells)} cells, and the header names {named}. {advice}")
+        rows.append((place, TypedRow({name: _trimmed(cell) for name, cell in zip(names, cells, strict=False) if name})))
+    for name in filter(None, names):
+        _type_column([row for _, row in rows if row[name] is not None], name, decimal_comma)
+    return iter(rows)
+
+
+def _trimmed(cell: str) -> str | None:
+    """Space around one word is a slip of the keyboard; in longer text it may be meant."""
+    words = cell.split(maxsplit=1)
+    return cell if len(words) > 1 else next(iter(words), None)
+
+
+def _type_column(rows: list[TypedRow], name: str, decimal_comma: bool) -> None:
+    """As `datasets` would, except that 007 stays text."""
+
+    def spelt(row: TypedRow) -> str:
+        return row[name].replace(",", ".") if decimal_comma else row[name]
+
+    if all(NUMBER.fullmatch(spelt(row)) for row in rows):
+        values = [json.loads(spelt(row)) for row in rows]
+    elif all(spelt(row).lower() in _TRUTH for row in rows):
+        values = [_TRUTH[spelt(row).lower()] for row in rows]
+    else:
+        return
+    for row, value in zip(rows, values, strict=True):
+        if str(value) != row[name]:
+            row.texts[name] = row[name]
+        row[name] = value
