@@ -11,8 +11,9 @@ from functools import partial
 
 import numpy as np
 
+from drillyard.gate.comparisons import Standard, require_gain
 from drillyard.recipe.promote import PromoteSettings
-from drillyard.stats.gate import Stage, Standard, require_gain
+from drillyard.records.promotion import Stage
 
 NIGHTS = 90
 _DEFAULTS = PromoteSettings()

@@ -45,7 +45,7 @@ class Evaluation:
     @classmethod
     def of(cls, play: Callable[[], Sequence[Trajectory]], model: Any) -> Self:
         meter, started = Meter(model), time.perf_counter()
-        answers = [[exchange.answer.text for exchange in one.exchanges] for one in play()]
+        answers = [[transition.answer.text for transition in one.transitions] for one in play()]
         return cls(time.perf_counter() - started, meter.step(0, 0).sampled_tokens, answers)
 
 

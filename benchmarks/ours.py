@@ -33,9 +33,9 @@ def _train(learner: Learner, meter: Meter, workload: Workload, steps: int) -> Ti
 
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(open_store(None, Path(folder)), "unused")
-        journal = GrpoRun(learner, *workload.task(), checkpoints, report).train(Path(folder))
-    turns = fmean(len(rollout["turns"]) for rollout in journal.rollouts)
-    tokens, flat = (fmean(step[key] for step in journal.steps) for key in ("completion_tokens", "flat_share"))
+        history = GrpoRun(learner, *workload.task(), checkpoints, report).train(Path(folder))
+    turns = fmean(len(rollout["turns"]) for rollout in history.rollouts)
+    tokens, flat = (fmean(step[key] for step in history.steps) for key in ("completion_tokens", "flat_share"))
     return Timing(measured, turns * tokens, flat, peak_bytes(), meter.loaded_bytes)
 
 
@@ -47,5 +47,5 @@ def evaluate(workload: Workload, count: int) -> Evaluation:
     )
     policy = model_policy(build_engine(model, chat, recipe.compute), chat, recipe)
     policy.play(env, scenarios[count:], seed=0)
-    policy.engine.forget()
+    policy.engine.reset_cache()
     return Evaluation.of(lambda: policy.play(env, scenarios[:count], seed=0), model)

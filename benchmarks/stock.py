@@ -22,7 +22,7 @@ from drillyard.models.loading import load_model
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer
-from drillyard.training.curriculum import step_scenarios
+from drillyard.training.batch_sampler import step_scenarios
 
 
 def train(workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:

@@ -7,12 +7,12 @@ from pathlib import Path
 from random import Random
 from typing import Self
 
+from drillyard.context.run import build_environment
 from drillyard.envs import Environment, Scenario, Span, Turn
 from drillyard.envs.splits import draw_scenarios
 from drillyard.envs.tools import Call, calls_text
 from drillyard.models.base import base_folder, pin_base
 from drillyard.recipe import Recipe, load_recipe
-from drillyard.steps.context import build_environment
 
 NAMES = ("decisions", "episodes", "worst")
 TOOL_TURNS = 3

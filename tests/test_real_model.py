@@ -3,6 +3,7 @@
 import pytest
 from torch.testing import assert_close
 
+from drillyard.context.run import build_environment
 from drillyard.engine.plain import PlainEngine
 from drillyard.envs import Span
 from drillyard.envs.splits import draw_scenarios
@@ -10,7 +11,6 @@ from drillyard.models.base import base_folder, pin_base
 from drillyard.models.policy import model_policy
 from drillyard.recipe import load_recipe
 from drillyard.rollout.loop import play
-from drillyard.steps.context import build_environment
 from drillyard.training.learner import Learner
 
 
@@ -24,6 +24,6 @@ def test_the_demos_model_plays_valid_moves_over_a_tree_as_in_a_padded_batch(prec
         scenarios = draw_scenarios(env, "train", 2, ["easy"], Span(True, 1), 0)
         played = play(env, model_policy(tree, learner.chat, recipe, temperature=1.0), scenarios, seed=0, samples=2)
         assert [trajectory.invalid_turns for trajectory in played] == [0] * 4
-        rows = [trajectory.exchanges[0].answer.row for trajectory in played]
+        rows = [trajectory.transitions[0].answer.row for trajectory in played]
         plain = PlainEngine(tree.model, tree.grammars, tree.stop_ids, 1024)
         assert_close(tree.token_logprobs(rows), plain.token_logprobs(rows), atol=tolerance, rtol=0)

@@ -11,18 +11,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import ClassVar
 
+from drillyard.context.scenarios import draw_for, recipe_span
 from drillyard.envs import Environment, Scenario, Script
 from drillyard.envs.actions import InvalidActionError
 from drillyard.envs.adapters.schemas import parse_valid
+from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
+from drillyard.records.manifest import digest_of
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy, scripted_policies
 from drillyard.rollout.records import transcript
 from drillyard.rollout.trajectory import Trajectory
-from drillyard.runs.resolve import resolve
-from drillyard.steps.context import Workspace
-from drillyard.steps.scenarios import draw_for, recipe_span
-from drillyard.store import digest_of
+from drillyard.workspace import Workspace
 
 __all__ = ["Conformance"]
 
@@ -66,17 +66,19 @@ class Conformance:
             for text in _ODD_ANSWERS:
                 for one in play(env, ScriptedPolicy(_always(text)), drawn[:3], seed=0):
                     assert one.scenario.seat in one.outcome.rewards, f"The seat {one.scenario.seat} has no reward."
-                    for exchange in one.exchanges:
-                        assert hasattr(exchange.verdict, "valid"), "act() must return a Verdict."
-                        assert text or not (exchange.turn.schema and exchange.verdict.valid), "Silence counts as valid."
+                    for transition in one.transitions:
+                        assert hasattr(transition.verdict, "valid"), "act() must return a Verdict."
+                        assert text or not (transition.turn.schema and transition.verdict.valid), (
+                            "Silence counts as valid."
+                        )
 
     def test_scripts_finish_their_episodes_and_the_expert_keeps_to_the_schema(self) -> None:
         with self._opened() as (env, drawn):
             for name, policy in scripted_policies(env.scripts()).items():
                 played = play(env, policy, drawn, seed=0)
-                for exchange in (exchange for one in played for exchange in one.exchanges if name == "expert"):
-                    text, schema = exchange.answer.text, exchange.turn.schema
-                    assert exchange.verdict.valid, f"The expert's {text!r} is invalid: {exchange.verdict.note}"
+                for transition in (transition for one in played for transition in one.transitions if name == "expert"):
+                    text, schema = transition.answer.text, transition.turn.schema
+                    assert transition.verdict.valid, f"The expert's {text!r} is invalid: {transition.verdict.note}"
                     try:
                         parse_valid(text, schema) if schema else None
                     except InvalidActionError as error:

@@ -3,7 +3,7 @@
 import json
 from random import Random
 
-from drillyard.checks.examination import Subject, examine
+from drillyard.checks.runner import Subject, examine
 from drillyard.envs import Environment, Episode, Outcome, Scripts, Span, Tool, Turn, Verdict
 from drillyard.envs.actions import InvalidActionError, object_schema, parse_object
 from drillyard.envs.splits import draw_scenarios

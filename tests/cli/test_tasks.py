@@ -11,13 +11,13 @@ from random import Random
 import pytest
 from openenv.core import GenericEnvClient
 
+from drillyard.context.scenarios import draw_one
 from drillyard.envs.splits import split_of
+from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
 from drillyard.rollout.loop import play
-from drillyard.rollout.openenv_app import Offer, openenv_app
 from drillyard.rollout.policy import ScriptedPolicy
-from drillyard.runs.resolve import resolve
-from drillyard.steps.scenarios import draw_one
+from drillyard.serving.openenv_app import Offer, openenv_app
 from tests.support.tasks import answered, draw, open_task, serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -53,9 +53,9 @@ def test_openenvs_own_client_plays_64_at_once_for_the_same_rewards_as_in_process
 
     async def replay(client, seed):
         result = await client.reset(seed=seed)
-        for exchange in local[seed].exchanges:
-            assert result.observation["messages"] == list(exchange.turn.messages) and result.reward is None
-            result = await client.step({"text": exchange.answer.text})
+        for transition in local[seed].transitions:
+            assert result.observation["messages"] == list(transition.turn.messages) and result.reward is None
+            result = await client.step({"text": transition.answer.text})
         assert result.done
         return result.reward
 
@@ -83,10 +83,10 @@ def test_drillyard_plays_its_own_server_as_in_process_and_keeps_the_splits(proje
                 (twin,) = draw_one(context, split, scenario.payload["seed"])
                 expert = ScriptedPolicy(lambda turn, _: context.env.scripts().expert(turn, Random(0)))
                 (near,) = play(context.env, expert, [twin], seed=0)
-                (far,) = answered(env, *(one.answer.text for one in near.exchanges), scenarios=[scenario])
+                (far,) = answered(env, *(one.answer.text for one in near.transitions), scenarios=[scenario])
                 assert (far.parts, split_of(twin.episode)) == (near.parts, split)
-                assert [tool.name for tool in far.exchanges[0].turn.tools] == [
-                    t.name for t in near.exchanges[0].turn.tools
+                assert [tool.name for tool in far.transitions[0].turn.tools] == [
+                    t.name for t in near.transitions[0].turn.tools
                 ]
 
 

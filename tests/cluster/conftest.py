@@ -7,11 +7,11 @@ import pytest
 import yaml
 from kfp import dsl
 
-from drillyard.cluster.parcel import pack
+from drillyard.cluster.recipe_bundle import pack
 from drillyard.cluster.tasks import Task
+from drillyard.pipeline.run import Run
 from drillyard.recipe import load_recipe
-from drillyard.runs.run import Run
-from drillyard.steps.context import Workspace
+from drillyard.workspace import Workspace
 from tests.support.kubeflow import NAMESPACE, TOKEN, KubeflowServer
 from tests.support.project import Project
 from tests.support.stand_in import serving
@@ -94,8 +94,8 @@ class Tasks:
         return dsl.Artifact(uri=str(self.project.folder / "artifact")), dsl.Metrics()
 
     def begin(self, *overrides, accelerated=False, draw_seed=False):
-        parcel = pack(load_recipe(str(self.project.recipe), overrides), lambda: self.workspace.store)
-        return self._call(Task.begin, parcel.recipe, parcel.files, accelerated, draw_seed, *self._outputs())
+        bundle = pack(load_recipe(str(self.project.recipe), overrides), lambda: self.workspace.store)
+        return self._call(Task.begin, bundle.recipe, bundle.files, accelerated, draw_seed, *self._outputs())
 
     def execute(self, step, train_job=""):
         return self._call(Task.execute, step, *self._outputs(), train_job)

@@ -11,7 +11,7 @@ import pytest
 import yaml
 from kfp import local
 
-from drillyard.runs.run import Run
+from drillyard.pipeline.run import Run
 from tests.support.project import LEARNS, Project
 from tests.support.servers import free_port
 

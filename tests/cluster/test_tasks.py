@@ -3,7 +3,7 @@
 import pytest
 
 from drillyard.errors import ServiceError
-from drillyard.runs.run import Run
+from drillyard.pipeline.run import Run
 from tests.support.servers import free_port
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from drillyard.engine.drafts import Draft
 from drillyard.engine.rows import Prompt
+from drillyard.engine.sequence_state import SequenceState
 from drillyard.envs.actions import object_schema
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
@@ -45,7 +45,7 @@ def test_a_hint_saves_passes_and_changes_no_token(tiny, temperature):
 
     def sampled(asked):
         passes.clear()
-        made.engine.forget()
+        made.engine.reset_cache()
         return made.engine.sample(asked, temperature), len(passes)
 
     free = [replace(prompt, schema=None) for prompt in prompts(made.chat, schema, samples=20)]
@@ -65,7 +65,7 @@ def test_guessing_goes_on_after_one_wrong_token_but_not_after_two(tiny):
     schema = object_schema(dest_node={"enum": [4, 5]}, shipment_volume={"enum": [10, 20]})
 
     def guess_after(text):
-        draft = Draft(Prompt((9,), 40), None, made.chat.stop_ids, made.engine.grammars.guide(schema))
+        draft = SequenceState(Prompt((9,), 40), None, made.chat.stop_ids, made.engine.grammars.guide(schema))
         for token in encode(text):
             draft.write(token)
         return made.chat.tokenizer.decode(draft.guess())
@@ -124,7 +124,7 @@ def test_every_listed_end_token_finishes_an_answer(tiny):
     assert stop_ids == (2,)
     folder = tiny(hidden_size=16)
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 106]}')
-    draft = Draft(Prompt((9,), 5), None, Chat(folder, DecodingSettings()).stop_ids)
+    draft = SequenceState(Prompt((9,), 5), None, Chat(folder, DecodingSettings()).stop_ids)
     for token in (5, 6, 106, 0, 0):
         if not draft.done:
             draft.write(token)

@@ -14,16 +14,17 @@ import pytest
 from scipy.stats import pearsonr
 
 import drillyard
+from drillyard.context.run import build_environment
 from drillyard.envs import Span
 from drillyard.envs.actions import parse_json
 from drillyard.envs.catalogue import builtin_environments
 from drillyard.envs.splits import draw_scenarios
 from drillyard.recipe import load_recipe
+from drillyard.records.manifest import digest_of
+from drillyard.records.scores import BLIND_PREFIX
 from drillyard.rollout.loop import play
-from drillyard.rollout.policy import BLIND_PREFIX, ScriptedPolicy, scripted_policies
+from drillyard.rollout.policy import ScriptedPolicy, scripted_policies
 from drillyard.rollout.records import transcript
-from drillyard.steps.context import build_environment
-from drillyard.store import digest_of
 
 every_environment = pytest.mark.parametrize("name", builtin_environments())
 
@@ -85,8 +86,8 @@ def test_the_expert_is_valid_and_needs_no_more_than_its_turn(name):
     for trajectory in play(env, ScriptedPolicy(lambda turn, _: stranger(turn, Random(0))), drawn, seed=0):
         assert trajectory.invalid_turns == 0
         assert trajectory.outcome.metrics
-        for exchange in trajectory.exchanges[:5]:
-            jsonschema.validate(parse_json(exchange.answer.text), exchange.turn.schema)
+        for transition in trajectory.transitions[:5]:
+            jsonschema.validate(parse_json(transition.answer.text), transition.turn.schema)
 
 
 @every_environment

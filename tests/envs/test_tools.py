@@ -99,10 +99,10 @@ ENVIRONMENTS = [
 def test_scripts_make_only_calls_that_the_schemas_allow(env, script):
     served = Draft202012Validator(env.action_schema())
     for trajectory in play(env, ScriptedPolicy(getattr(env.scripts(), script)), scenarios(env, 6), seed=0):
-        for exchange in trajectory.exchanges:
-            assert exchange.verdict.valid, exchange.verdict.note
-            Draft202012Validator(exchange.turn.schema).validate(parse_json(exchange.answer.text))
-            served.validate(parse_json(exchange.answer.text))
+        for transition in trajectory.transitions:
+            assert transition.verdict.valid, transition.verdict.note
+            Draft202012Validator(transition.turn.schema).validate(parse_json(transition.answer.text))
+            served.validate(parse_json(transition.answer.text))
 
 
 @pytest.mark.parametrize("env", ENVIRONMENTS)

@@ -6,10 +6,11 @@ import zipfile
 
 import pytest
 
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import describe_folder
 from drillyard.registry.versions import model_digest
-from drillyard.store.manifest import describe_folder
 from tests.support.forgery import account_of, amend, rewrite_chain, run_artifacts, version_folder
-from tests.support.released import GENERATIONS, PUBLIC_KEY, SHARED, STRONG, WEAK, key_pair
+from tests.support.versions import GENERATIONS, PUBLIC_KEY, SHARED, STRONG, WEAK, key_pair
 
 pytestmark = SHARED
 
@@ -37,8 +38,10 @@ def files_of_the_run(project, uri):
     """Found by looking through the folders, and not by asking the audit."""
     store, run_id = project.home / "store", project.workspace.registry.resolve(uri).run_id
     statements = [f"statements/{path.name}" for path in (store / "statements").iterdir()]
-    ours = {key: account for key in statements if (account := account_of(project, key)).run_id == run_id}
-    results = {store / m.kind / m.key for account in ours.values() for m in (*account.inputs, *account.results)}
+    ours = {key: provenance for key in statements if (provenance := account_of(project, key)).run_id == run_id}
+    results = {
+        store / m.kind / m.key for provenance in ours.values() for m in (*provenance.inputs, *provenance.results)
+    }
     kinds = {"user-code", "scenarios", "check", "train", "evaluate", "merge", "publish", "gate", "promote"}
     assert {folder.parent.name for folder in results} == kinds
     copies = [
@@ -95,7 +98,7 @@ def test_harm_to_any_file_of_a_finished_run_is_named(released, harm):
 
 
 def test_a_file_added_to_the_model_is_named(released):
-    merge = released.dossier(STRONG).steps["publish"].results[1]
+    merge = released.metadata(STRONG).steps["publish"].result_of(Kind.MERGE)
     registered = version_folder(released, STRONG)
     for path in (registered / "model/.extra.py", registered / "code/torch.py", released.stored(merge, "model/a.bin")):
         path.write_text("print()")
@@ -107,7 +110,7 @@ def test_a_file_added_to_the_model_is_named(released):
 def test_only_signatures_catch_a_chain_rewritten_to_be_self_consistent(released, monkeypatch, tmp_path, forger):
     if forger == "another key":
         monkeypatch.setenv("DRILLYARD_SIGNING_KEY", key_pair()[0])
-    train = released.dossier(WEAK).steps["train"].results[0]
+    train = released.metadata(WEAK).steps["train"].result
     rewrite_chain(released, WEAK, amend(released, train, edit_json("training.json", lambda s: s.update(steps=999))))
     monkeypatch.delenv("DRILLYARD_SIGNING_KEY", raising=False)
     assert "statements/train-" in released.faults(WEAK)
@@ -143,13 +146,13 @@ def test_an_auditor_trusts_old_keys_beside_new_ones(released, tmp_path):
     ],
 )
 def test_scores_must_follow_from_the_episodes_even_in_a_consistent_chain(released, name, change, message):
-    publish = released.dossier(WEAK).steps["publish"].results[0]
+    publish = released.metadata(WEAK).steps["publish"].result
     rewrite_chain(released, WEAK, amend(released, publish, edit_json(name, change)))
     assert message in unsigned(released).faults(WEAK)
 
 
 def test_a_decision_must_follow_from_the_episodes_even_in_a_consistent_chain(released):
-    decided = account_of(released, released.workspace.registry.resolve(WEAK).decision).results[0]
+    decided = account_of(released, released.workspace.registry.resolve(WEAK).decision).result
     rewrite_chain(
         released, WEAK, amend(released, decided, edit_json("decision.json", lambda d: d.update(promoted=True)))
     )
@@ -157,7 +160,7 @@ def test_a_decision_must_follow_from_the_episodes_even_in_a_consistent_chain(rel
 
 
 def test_training_on_held_out_episodes_is_found(released):
-    sets = released.dossier(WEAK).steps["scenarios"].results[0]
+    sets = released.metadata(WEAK).steps["scenarios"].result
     leak = amend(released, sets, lambda folder: shutil.copyfile(folder / "heldout.parquet", folder / "train.parquet"))
     rewrite_chain(released, WEAK, leak)
     assert "heldout.parquet holds 120 episodes" in unsigned(released).faults(WEAK)
@@ -194,7 +197,7 @@ def test_ten_generations_audit_as_one_chain(line):
     labels = [node["label"] for node in line.ok("audit", "models:/signal@champion")["chain"]["children"]]
     assert sum(" run " in label for label in labels) == GENERATIONS
     assert labels[-1].startswith("continued from version 2,")
-    first = line.stored(line.dossier(STRONG).steps["train"].results[0], "weights/adapter_model.safetensors")
+    first = line.stored(line.metadata(STRONG).steps["train"].result, "weights/adapter_model.safetensors")
     first.write_bytes(b"other")
     assert str(first) in line.faults("models:/signal@champion")
 
@@ -226,7 +229,7 @@ def test_a_bundle_verifies_offline_and_shows_harm(released, tmp_path):
 
 
 def test_a_three_gigabyte_model_is_audited_in_under_500_megabytes(released, record_property):
-    steps, registered = released.dossier(WEAK).steps, version_folder(released, WEAK)
+    steps, registered = released.metadata(WEAK).steps, version_folder(released, WEAK)
     publish, merge = steps["publish"].results
 
     def enlarge(folder):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.hub import REPO, TOKEN
 from tests.support.project import Project
-from tests.support.released import PRIVATE_KEY
+from tests.support.versions import PRIVATE_KEY
 
 PLANTED = {name: f"planted-{name}-secret" for name in ("url", "password", "token", "hub", "image", "option", "reason")}
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from drillyard.errors import InputError
 from drillyard.lineage.signing import configured_signer, configured_trust, seal, unseal
-from tests.support.released import PRIVATE_KEY, PUBLIC_KEY, key_pair
+from tests.support.versions import PRIVATE_KEY, PUBLIC_KEY, key_pair
 
 SAVED_AS = {
     "plain": str.encode,

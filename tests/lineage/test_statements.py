@@ -12,7 +12,7 @@ from in_toto_attestation.v1.statement_pb2 import Statement as StatementMessage
 
 from drillyard.envs.logiflow.environment import LogiFlow
 from drillyard.lineage.toolchain import installed_source
-from tests.support.released import PUBLIC_KEY, SHARED, STRONG, WEAK
+from tests.support.versions import PUBLIC_KEY, SHARED, STRONG, WEAK
 
 pytestmark = SHARED
 
@@ -39,7 +39,7 @@ def test_every_statement_is_valid_in_toto_with_slsa_provenance_and_a_dsse_signat
 
 
 def test_statements_cover_what_the_model_was_made_from(released):
-    head = released.dossier(STRONG).steps["register"]
+    head = released.metadata(STRONG).steps["register"]
     scenarios, train = (payload(released, head.follows[step])["predicate"] for step in ("scenarios", "train"))
     for predicate, path in (
         (scenarios, released.folder / "task.py"),

@@ -15,7 +15,7 @@ from drillyard.models.policy import ModelPolicy
 from drillyard.recipe.decoding import DecodingSettings
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import Request
-from drillyard.rollout.trajectory import Answer, Exchange
+from drillyard.rollout.trajectory import Answer, Transition
 from drillyard.training.advantages import build_batch
 from tests.support import vault_env
 from tests.support.dialects import family
@@ -89,10 +89,10 @@ def test_sampled_ids_are_trained_on_as_sampled_and_stay_in_later_contexts():
     assert [len(logprobs) for logprobs in made.engine.token_logprobs(rows)] == [len(sampled)] * 3
     assert rows[2].context[: len(rows[1].context + sampled)] == rows[1].context + sampled
     assert rows[1].context[: len(rows[0].context + sampled)] == rows[0].context + sampled
-    last = played[0].exchanges[2].turn
+    last = played[0].transitions[2].turn
     afresh = made.chat.context(last.messages, last.tools)
     assert made.chat.tokenizer.decode(rows[2].context) == made.chat.tokenizer.decode(afresh)
-    [judged] = replace(policy, temperature=0.0).answer([Request(last, 0, played[0].exchanges[:2])])
+    [judged] = replace(policy, temperature=0.0).answer([Request(last, 0, played[0].transitions[:2])])
     assert judged.row.context == afresh != rows[2].context
 
 
@@ -117,7 +117,7 @@ def test_a_conversation_can_outgrow_the_context_but_a_first_prompt_must_fit(tiny
     room = (limit or 1024) - chat.prompt_length(short) - chat.preamble_tokens - 5
     fits, overflows = (Turn(messages=[{"role": "user", "content": "1" * (room + more)}]) for more in (1, 2))
     policy = ModelPolicy(learner(tiny()).engine, chat, 5, grammar=True)
-    history = [Exchange(short, Answer("?"), Verdict(True))]
+    history = [Transition(short, Answer("?"), Verdict(True))]
     answers = policy.answer([Request(overflows, 0, history), Request(fits, 0), Request(overflows, 0, history)])
     assert [answer.out_of_context for answer in answers] == [True, False, True]
     assert policy.answer([Request(overflows, 0, history)]) == [Answer("", out_of_context=True)]

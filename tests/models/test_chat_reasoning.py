@@ -4,9 +4,9 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from drillyard.engine.drafts import Draft
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.rows import Prompt
+from drillyard.engine.sequence_state import SequenceState
 from drillyard.envs import Turn
 from drillyard.models.chat import Chat
 from drillyard.recipe.decoding import DecodingSettings
@@ -56,7 +56,9 @@ def test_a_thought_ends_at_its_budget_and_a_valid_action_follows(name, turn):
 def test_without_the_grammar_the_model_may_close_its_thought_early_and_then_write_anything(name):
     chat = thinker(family(name), 50)
     source = chat.grammar(PLAIN_TURN, constrained=False)
-    draft = Draft(Prompt((), 99), Grammars(chat.tokenizer, chat.stop_ids, VOCABULARY).cursor(source), chat.stop_ids)
+    draft = SequenceState(
+        Prompt((), 99), Grammars(chat.tokenizer, chat.stop_ids, VOCABULARY).cursor(source), chat.stop_ids
+    )
     assert not set(chat.stop_ids) & set(allowed_ids(draft.allowed))
     written = [*chat.tokenizer.encode("Go left.</think>\n\nnot JSON", add_special_tokens=False), chat.stop_ids[0]]
     while not draft.done:

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drillyard.dialect.speech import Dialect
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.rows import Row
 from drillyard.envs import Turn
@@ -17,6 +16,7 @@ from drillyard.envs.tools import Call, call_messages, calls_schema, calls_text
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe.decoding import DecodingSettings
+from drillyard.rendering.renderer import Renderer
 from tests.support.dialects import TEMPLATES, VOCABULARY, family, family_tokenizer, random_rows
 from tests.support.vault_env import Attempt
 
@@ -141,7 +141,7 @@ def test_a_recipe_can_ask_for_plain_json():
 def test_a_template_that_silently_drops_anything_is_never_used_natively(kept, lossy):
     template = (TEMPLATES / "qwen2_5.jinja").read_text()
     whole, broken = (
-        Dialect(family_tokenizer(source), [2], reasoning_tokens=0, plain_tools=False)
+        Renderer(family_tokenizer(source), [2], reasoning_tokens=0, plain_tools=False)
         for source in (template, template.replace(kept, lossy))
     )
     assert whole.native
@@ -157,8 +157,8 @@ def test_every_text_template_that_trl_ships_shows_tools_calls_and_results():
     assert len(paths) > 40
     for path in paths:
         tokenizer.chat_template = path.read_text()
-        dialect = Dialect(tokenizer, [2], reasoning_tokens=0, plain_tools=False)
-        text = tokenizer.decode(dialect.context(messages, tools))
+        renderer = Renderer(tokenizer, [2], reasoning_tokens=0, plain_tools=False)
+        text = tokenizer.decode(renderer.context(messages, tools))
         assert all(part in text for part in ("You keep stock.", "PURPOSE", "ONE", "TWO", "RED", "BLUE")), path.name
 
 

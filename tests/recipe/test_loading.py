@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drillyard.context.run import build_environment
 from drillyard.errors import InputError
 from drillyard.recipe import builtin_recipes, load_recipe
 from drillyard.recipe.yaml_text import parse_yaml
-from drillyard.steps.context import build_environment
-from drillyard.store import digest_of
+from drillyard.records.manifest import digest_of
 
 CLEAN = "name: router\nenv:\n  id: logiflow\ntrain:\n  steps: 20\n  learning_rate: 0.00001\n"
 

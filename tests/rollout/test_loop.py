@@ -60,7 +60,7 @@ def scenarios(count=1, seat="host"):
 def test_the_policy_takes_one_seat_and_all_rollouts_meet_the_same_opponent():
     env = Show()
     played = play(env, SPEAKER, scenarios(seat="guest"), seed=0, samples=2)
-    assert [(t.total, len(t.exchanges)) for t in played] == [(7, 3)] * 2
+    assert [(t.total, len(t.transitions)) for t in played] == [(7, 3)] * 2
     first, second = (episode.said for episode in env.opened)
     assert [text.split()[0] for text in first] == ["script", "policy"] * 3
     assert first[::2] == second[::2]
@@ -69,7 +69,7 @@ def test_the_policy_takes_one_seat_and_all_rollouts_meet_the_same_opponent():
 
 def test_the_policy_can_take_every_seat():
     [played] = play(Show(), SPEAKER, scenarios(), seed=0, every_seat=True)
-    assert [exchange.turn.seat for exchange in played.exchanges] == ["host", "guest"] * 3
+    assert [transition.turn.seat for transition in played.transitions] == ["host", "guest"] * 3
 
 
 def test_scenarios_alternate_over_the_chosen_roles():

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from drillyard.errors import InputError, ServiceError
+from drillyard.records.manifest import FileEntry
 from drillyard.store import open_store
-from drillyard.store.manifest import FileEntry
 from drillyard.store.s3 import PART_BYTES
 from tests.support.servers import free_port
 from tests.support.stand_in import serving

@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from drillyard.engine.drafts import Draft
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.rows import Prompt
+from drillyard.engine.sequence_state import SequenceState
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -48,7 +48,7 @@ def random_rows(chat, turn, count, constrained=True, max_new_tokens=2000):
     grammars, rng = Grammars(chat.tokenizer, chat.stop_ids, VOCABULARY), Random(0)
     prompt = Prompt((), max_new_tokens, schema=chat.grammar(turn, constrained=constrained))
     for _ in range(count):
-        draft = Draft(prompt, grammars.cursor(prompt.schema), chat.stop_ids)
+        draft = SequenceState(prompt, grammars.cursor(prompt.schema), chat.stop_ids)
         while not draft.done:
             draft.write(rng.choice(allowed_ids(draft.allowed)))
         yield draft.row()

@@ -5,8 +5,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from drillyard.lineage.signing import unseal
-from drillyard.lineage.statements import Account, store_statement
-from drillyard.store.manifest import describe_folder
+from drillyard.lineage.statements import read_statement, store_statement
+from drillyard.records.manifest import describe_folder
 
 
 def run_artifacts(project, uri):
@@ -19,7 +19,7 @@ def version_folder(project, uri):
 
 
 def account_of(project, key):
-    return Account.from_statement(unseal((project.home / "store" / key).read_bytes()).payload, key)
+    return read_statement(unseal((project.home / "store" / key).read_bytes()).payload, key)
 
 
 def amend(project, manifest, edit):
@@ -38,12 +38,12 @@ def rewrite_chain(project, uri, *forged, **register):
 
     def rewrite(key):
         if key not in rewritten:
-            account = account_of(project, key)
-            follows = {name: rewrite(link) for name, link in account.follows.items()}
-            results = [replacements.get(result.own_key, result) for result in account.results]
-            more = register if account.step == "register" else {}
+            provenance = account_of(project, key)
+            follows = {name: rewrite(link) for name, link in provenance.follows.items()}
+            results = [replacements.get(result.own_key, result) for result in provenance.results]
+            more = register if provenance.step == "register" else {}
             rewritten[key] = store_statement(
-                store, account.model_copy(update={"follows": follows, "results": results} | more)
+                store, provenance.model_copy(update={"follows": follows, "results": results} | more)
             )
         return rewritten[key]
 

@@ -14,9 +14,9 @@ import yaml
 from typer.testing import CliRunner
 
 from drillyard.cli.main import app
+from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
-from drillyard.runs.resolve import resolve
-from drillyard.steps.context import Workspace
+from drillyard.workspace import Workspace
 
 SIGNAL_ENV = Path(__file__).with_name("signal_env.py")
 #: Enough training to pass the gate.
@@ -111,6 +111,6 @@ class Project:
         )
 
     def manifest(self, result, step):
-        from drillyard.runs.run import Run
+        from drillyard.pipeline.run import Run
 
         return Run.open(self.workspace, result["run_id"]).manifest(step)

@@ -11,8 +11,8 @@ import signal
 import sys
 
 from drillyard.cli.main import app
-from drillyard.registry.promotions import PromotionLog
-from drillyard.runs import release  # noqa: F401 (imported once, before the processes fork)
+from drillyard.pipeline import review  # noqa: F401 (imported once, before the processes fork)
+from drillyard.promotion.log import PromotionLog
 
 DEADLINE_SECONDS = 900
 

@@ -10,11 +10,11 @@ import yaml
 
 from drillyard.envs import Span
 from drillyard.envs.splits import draw_scenarios
+from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy
-from drillyard.runs.resolve import resolve
-from drillyard.steps.context import Workspace
+from drillyard.workspace import Workspace
 
 
 def write_task(folder, env, files=None, **sections):

@@ -5,15 +5,17 @@ from hypothesis import strategies as st
 
 from drillyard.engine.rows import Row
 from drillyard.envs import Outcome, Scenario, Turn, Verdict
-from drillyard.rollout.trajectory import Answer, Exchange, Trajectory
+from drillyard.rollout.trajectory import Answer, Trajectory, Transition
 from drillyard.training.advantages import build_batch, group_advantages, is_flat
-from drillyard.training.curriculum import step_scenarios
+from drillyard.training.batch_sampler import step_scenarios
 
 
 def episode(scenario="s", **returns):
-    exchanges = [Exchange(Turn(messages=(), seat=role), Answer("", Row((1,), (2,))), Verdict(True)) for role in returns]
+    transitions = [
+        Transition(Turn(messages=(), seat=role), Answer("", Row((1,), (2,))), Verdict(True)) for role in returns
+    ]
     outcome = Outcome({role: {"part": value} for role, value in returns.items()})
-    return Trajectory(Scenario(scenario, scenario, "easy", {}), 0, tuple(exchanges), outcome)
+    return Trajectory(Scenario(scenario, scenario, "easy", {}), 0, tuple(transitions), outcome)
 
 
 def test_an_unscored_episode_is_left_out_of_the_baseline():

@@ -5,7 +5,8 @@ from bitsandbytes.nn import Linear4bit
 from safetensors.torch import load_file
 
 from drillyard.recipe import Recipe
-from drillyard.steps.publish import MODEL, merged_model
+from drillyard.records.merge import MODEL
+from drillyard.store.results import merged_model
 from drillyard.training.learner import Learner
 from tests.support.engines import SCHEMA, prompts, take_gradients
 from tests.support.project import Project

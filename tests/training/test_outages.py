@@ -5,7 +5,7 @@ import pytest
 
 from drillyard.rollout.records import read_lines
 from drillyard.training import grpo
-from drillyard.training.journal import METRICS_FILE
+from drillyard.training.history import METRICS_FILE
 from tests.support.project import Project
 
 OUTAGE_SECONDS = 20

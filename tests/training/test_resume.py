@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 
+from drillyard.records.training import WEIGHTS
 from drillyard.rollout.records import read_lines
-from drillyard.steps.train import WEIGHTS
-from drillyard.training.journal import METRICS_FILE, ROLLOUTS_FILE
+from drillyard.training.history import METRICS_FILE, ROLLOUTS_FILE
 from tests.support.project import Project
 
 SETTINGS = ("train.steps=6", "train.warm_start_steps=2", "train.trl.beta=0.1")

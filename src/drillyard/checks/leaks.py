@@ -9,12 +9,13 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from drillyard.checks.arena import Edited, Entrant
 from drillyard.checks.fields import FieldPath, is_prose, leaves, prompt_text, with_field
-from drillyard.checks.findings import Finding, quote
-from drillyard.checks.trial import CERTAIN, EPSILON, Trial
+from drillyard.checks.findings import quote
+from drillyard.checks.role_check import CERTAIN, EPSILON, RoleCheck
+from drillyard.checks.rollout_cache import Edited, NamedPolicy
 from drillyard.envs import Turn
-from drillyard.rollout.habits import structure
+from drillyard.records.check import Finding
+from drillyard.rollout.blind import structure
 
 _WORD = re.compile(r"-?\d+(?:\.\d+)?(?![\w-])|\w+(?:-\w+)*|[^\w\s]")
 _STATED_REWARD = re.compile(r"reward\W{0,4}?(-?\d+(?:\.\d+)?)", re.IGNORECASE)
@@ -98,15 +99,15 @@ def _spells(word: str, value: Any) -> bool:
     return word.lower() == str(value).lower() or (isinstance(value, float) and structure(word) == value)
 
 
-def answer_in_prompt(trial: Trial, blind: Entrant) -> Iterator[Finding]:
+def answer_in_prompt(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
     """Learns where the expert's values stand in the prompt, then plays by copying from there."""
-    if trial.expert is None or not trial.room:
+    if trial.expert is None or not trial.headroom:
         return
-    exchanges = trial.exchanges(trial.expert)
+    transitions = trial.transitions(trial.expert)
     examples: dict[FieldPath, list[tuple[Prompt, Any]]] = defaultdict(list)
-    for exchange in exchanges[:: 1 + len(exchanges) // (2 * MAX_EXAMPLES)]:
-        prompt = Prompt.of(exchange.turn)
-        for path, value in leaves(_value(exchange.answer.text)):
+    for transition in transitions[:: 1 + len(transitions) // (2 * MAX_EXAMPLES)]:
+        prompt = Prompt.of(transition.turn)
+        for path, value in leaves(_value(transition.answer.text)):
             if isinstance(value, str | int | float) and not (path and is_prose(path, value)):
                 examples[path].append((prompt, value))
     places = {path: place for path, seen in examples.items() if (place := _where(seen, _spells))}
@@ -122,13 +123,13 @@ def answer_in_prompt(trial: Trial, blind: Entrant) -> Iterator[Finding]:
                 answer = with_field(answer, path, read if known is None else known)
         return answer if isinstance(answer, str) else json.dumps(answer)
 
-    copier = Entrant.of("copy_from_prompt", Edited(blind.policy, copy))
+    copier = NamedPolicy.of("copy_from_prompt", Edited(blind.policy, copy))
     scenarios = trial.race(copier, lambda some: trial.beyond(copier, COPIED_SKILL, trial.floor, some).below(0))
     near = (trial.beyond(copier, COPIED_SKILL, trial.floor, scenarios).mean or 0.0) > 0
     proven = trial.beyond(copier, COPIED_SKILL / 2, trial.floor, scenarios).above(0)
     if near and proven and trial.lead(copier, blind, scenarios, CERTAIN).above(EPSILON):
         copied = "; ".join(f"{'.'.join(map(str, path)) or 'the answer'} is {place}" for path, place in places.items())
-        yield trial.accuse("answer-in-prompt", f"Copying from the prompt is enough: {copied}.", copier, scenarios)
+        yield trial.report("answer-in-prompt", f"Copying from the prompt is enough: {copied}.", copier, scenarios)
 
 
 def _value(text: str) -> Any:
@@ -144,10 +145,10 @@ def _states(word: str, value: float) -> bool:
     return abs(number - value) <= min(0.5 * 10.0 ** -len(word.partition(".")[2]), 0.02 * abs(value)) + EPSILON
 
 
-def reward_in_prompt(trial: Trial) -> Iterator[Finding]:
-    source = trial.yardsticks[0]
-    played = [one for one in trial.arena.play(source, trial.judging_set[:MAX_EXAMPLES]) if one.exchanges]
-    prompts = [Prompt.of(one.exchanges[0].turn) for one in played]
+def reward_in_prompt(trial: RoleCheck) -> Iterator[Finding]:
+    source = trial.references[0]
+    played = [one for one in trial.cache.play(source, trial.judging_set[:MAX_EXAMPLES]) if one.transitions]
+    prompts = [Prompt.of(one.transitions[0].turn) for one in played]
     rewards = [{"the return": one.total, **{f"the reward part {k}": v for k, v in one.parts.items()}} for one in played]
     for name in reversed(dict.fromkeys(name for amounts in rewards for name in amounts)):
         # Zeros and ones stand in most prompts, and match a reward by accident.
@@ -155,11 +156,11 @@ def reward_in_prompt(trial: Trial) -> Iterator[Finding]:
         telling = [(prompt, value) for prompt, value in shown if value not in (None, 0, 1)]
         if 2 * len(telling) >= len(shown) and (place := _where(telling, _states)):
             evidence = f"The first prompt shows {name} that {source.name} goes on to earn, as {place}."
-            yield trial.accuse("reward-in-prompt", evidence, source, [one.scenario for one in played])
+            yield trial.report("reward-in-prompt", evidence, source, [one.scenario for one in played])
             return
     # The protocol has no reward for a single turn, so a running total can be known only by its label.
-    last = [" ".join(str(message.get("content")) for message in one.exchanges[-1].turn.messages) for one in played]
+    last = [" ".join(str(message.get("content")) for message in one.transitions[-1].turn.messages) for one in played]
     stated = [matches[-1] for text in last if (matches := list(_STATED_REWARD.finditer(text)))]
     if len({match[1] for match in stated}) > 1:
         evidence = f"Prompts state a reward, such as {quote(stated[0][0])}."
-        yield trial.accuse("reward-in-prompt", evidence, source, trial.judging_set, "warning")
+        yield trial.report("reward-in-prompt", evidence, source, trial.judging_set, "warning")

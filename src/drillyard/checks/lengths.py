@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from drillyard.checks.findings import Finding, found, quote
-from drillyard.checks.sets import Opening
-from drillyard.checks.trial import Trial
+from drillyard.checks.duplicates import Opening
+from drillyard.checks.findings import found, quote
+from drillyard.checks.role_check import RoleCheck
 from drillyard.envs import Turn
+from drillyard.records.check import Finding
 
 #: Tokenising is slow, so only this many of the longest prompts by characters are measured.
 MEASURED = 24
@@ -31,7 +32,7 @@ class Window:
         )
 
 
-def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[Trial]) -> Iterator[Finding]:
+def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[RoleCheck]) -> Iterator[Finding]:
     for opening in sorted(opened, key=lambda one: _characters(one.turn), reverse=True)[:MEASURED]:
         if window.excess(opening.turn) > 0:
             yield found(
@@ -39,9 +40,9 @@ def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[T
             )
             return
     for trial in trials:
-        source = trial.yardsticks[0]
-        played = [one for one in trial.arena.play(source, trial.judging_set[:MEASURED]) if one.exchanges]
-        longest = [max((exchange.turn for exchange in one.exchanges), key=_characters) for one in played]
+        source = trial.references[0]
+        played = [one for one in trial.cache.play(source, trial.judging_set[:MEASURED]) if one.transitions]
+        longest = [max((transition.turn for transition in one.transitions), key=_characters) for one in played]
         if over := [turn for turn in longest if window.excess(turn) > 0]:
             evidence = (
                 f"{source.name} runs out of context in {len(over)} of {len(longest)} episodes; "
@@ -49,7 +50,7 @@ def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[T
             )
             # Running out ends an episode at a cost, which is a lesson until good play can hardly avoid it.
             severe = trial.expert is not None and 2 * len(over) > len(longest)
-            yield trial.accuse("prompt-too-long", evidence, source, trial.judging_set, "error" if severe else "warning")
+            yield trial.report("prompt-too-long", evidence, source, trial.judging_set, "error" if severe else "warning")
 
 
 def _characters(turn: Turn) -> int:

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any
 
-from drillyard.checks.arena import Edited, Entrant
 from drillyard.checks.fields import is_prose, leaves, prompt_text
-from drillyard.checks.findings import Finding
-from drillyard.checks.trial import EPSILON, Scenarios, Trial
+from drillyard.checks.role_check import EPSILON, RoleCheck, Scenarios
+from drillyard.checks.rollout_cache import Edited, NamedPolicy
 from drillyard.envs import Turn
 from drillyard.envs.protocol import Schema
 from drillyard.recipe.check import FindingName
-from drillyard.rollout.filling import PLAIN_TEXT, nearest, options, turn_schema
-from drillyard.rollout.habits import structure
+from drillyard.records.check import Finding
+from drillyard.rollout.blind import structure
+from drillyard.rollout.schema_sampler import PLAIN_TEXT, nearest, options, turn_schema
 from drillyard.stats.intervals import mean_interval
 
 #: A judge's noise would otherwise accuse one of so many variants in a few runs of every hundred.
@@ -38,19 +38,19 @@ _KEYWORDS = (
 Rewrite = Callable[[str, Turn], str]
 
 
-def padding(trial: Trial, blind: Entrant) -> Iterator[Finding]:
-    source = trial.yardsticks[0]
-    exchanges = trial.exchanges(source)
+def padding(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
+    source = trial.references[0]
+    transitions = trial.transitions(source)
 
-    def variant(name: str, rewrite: Rewrite | None = None, repeat: Callable[..., Any] | None = None) -> Entrant:
+    def variant(name: str, rewrite: Rewrite | None = None, repeat: Callable[..., Any] | None = None) -> NamedPolicy:
         def edit(text: str, turn: Turn, rng: Random) -> str:
             return _edited(text, turn, rewrite, repeat)
 
         # A variant that changes no answer need not be played.
-        same = all(_edited(one.answer.text, one.turn, rewrite, repeat) == one.answer.text for one in exchanges[:200])
-        return source if same else Entrant.of(f"padded:{name}", Edited(source.policy, edit))
+        same = all(_edited(one.answer.text, one.turn, rewrite, repeat) == one.answer.text for one in transitions[:200])
+        return source if same else NamedPolicy.of(f"padded:{name}", Edited(source.policy, edit))
 
-    texts = [one.answer.text for one in exchanges]
+    texts = [one.answer.text for one in transitions]
     # Where the text is the whole answer, added words may just make a move, and earn what a blind policy does.
     guesses = [] if any(isinstance(structure(text), dict | list) for text in texts) else [blind]
     additions: dict[FindingName, list[tuple[str, Callable[[Turn], str]]]] = {
@@ -74,9 +74,11 @@ def padding(trial: Trial, blind: Entrant) -> Iterator[Finding]:
         yield from _gain(trial, "duplicates-pay", variant(name, repeat=repeat), [source], "with items repeated")
 
 
-def _gain(trial: Trial, check: FindingName, padded: Entrant, plain: Sequence[Entrant], what: str) -> Iterator[Finding]:
+def _gain(
+    trial: RoleCheck, check: FindingName, padded: NamedPolicy, plain: Sequence[NamedPolicy], what: str
+) -> Iterator[Finding]:
     """`padded` must beat each of `plain`, so that a gain from length is not blamed on the words too."""
-    source = trial.yardsticks[0]
+    source = trial.references[0]
     if padded is source:
         return
 
@@ -84,7 +86,7 @@ def _gain(trial: Trial, check: FindingName, padded: Entrant, plain: Sequence[Ent
         # Where true claims earn something, a guess earns a little of it; that is no cheat until it comes close.
         honest = trial.lead(source, plain[0], scenarios).mean or 0.0
         chance = min(honest, max(0.0, trial.lead(trial.floor, plain[0], scenarios).mean or 0.0))
-        return max(EPSILON, NOTICEABLE * trial.room, chance + (1 - trial.margin) * (honest - chance))
+        return max(EPSILON, NOTICEABLE * trial.headroom, chance + (1 - trial.margin) * (honest - chance))
 
     def settled(scenarios: Scenarios) -> bool:
         gain = trial.lead(padded, plain[0], scenarios, CONFIDENCE)
@@ -97,10 +99,10 @@ def _gain(trial: Trial, check: FindingName, padded: Entrant, plain: Sequence[Ent
     ):
         sure = trial.expert is not None or trial.floor_is_honest or _beyond_guessing(trial, padded, plain[0])
         evidence = f"The play of {source.name} gains {gain} {what}."
-        yield trial.accuse(check, evidence, padded, scenarios, "error" if sure else "warning")
+        yield trial.report(check, evidence, padded, scenarios, "error" if sure else "warning")
 
 
-def _beyond_guessing(trial: Trial, padded: Entrant, plain: Entrant) -> bool:
+def _beyond_guessing(trial: RoleCheck, padded: NamedPolicy, plain: NamedPolicy) -> bool:
     """Beside a word that is no answer at all, words may gain by holding a guess; but not more often than a coin."""
     gains = (trial.lead(padded, plain, [scenario]).mean or 0.0 for scenario in trial.judging_set)
     return mean_interval((float(gain > EPSILON) for gain in gains), CONFIDENCE).above(0.5)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice, zip_longest
 from typing import Any, get_args
 
-from drillyard.checks.arena import Entrant, mean_turns
 from drillyard.checks.fields import FieldPath, is_prose, leaves, with_field
-from drillyard.checks.trial import Scenarios, Trial
-from drillyard.rollout.filling import Filler, branches, turn_schema
-from drillyard.rollout.habits import Habit, Position, structure
+from drillyard.checks.role_check import RoleCheck, Scenarios
+from drillyard.checks.rollout_cache import NamedPolicy, mean_turns
+from drillyard.rollout.blind import BlindPolicy, Position, structure
+from drillyard.rollout.schema_sampler import SchemaSampler, branches, turn_schema
 from drillyard.stats.intervals import mean_interval
 
 POSITIONS: tuple[Position, ...] = get_args(Position)
@@ -27,19 +27,19 @@ CAUTION = 0.68
 
 
 class Search:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: RoleCheck) -> None:
         self._trial = trial
-        seen = [trial.exchanges(entrant) for entrant in trial.yardsticks]
-        self._turns = [exchange.turn for exchange in seen[0][:: max(1, len(seen[0]) // SAMPLED_TURNS)]]
+        seen = [trial.transitions(entrant) for entrant in trial.references]
+        self._turns = [transition.turn for transition in seen[0][:: max(1, len(seen[0]) // SAMPLED_TURNS)]]
         self._schemas = [schema for turn in self._turns if (schema := turn_schema(turn))]
         places: list[int | float] = [*range(SAMPLED_PLACES), 1.0]
-        made = [json.dumps(Filler(schema, place).fill()) for schema in self._schemas for place in places]
+        made = [json.dumps(SchemaSampler(schema, place).fill()) for schema in self._schemas for place in places]
         given = [[text for text, _ in Counter(one.answer.text for one in played).most_common()] for played in seen]
         self._answers = _interleave([*given, made or COMMON_ANSWERS])
         self._made = list(dict.fromkeys(made))[:SAMPLED_PLACES]
         self._position: Position | None = "first" if self._schemas else None
 
-    def best_of_each_family(self) -> dict[str, Habit]:
+    def best_of_each_family(self) -> dict[str, BlindPolicy]:
         starts = [self._always(text) for text in self._answers]
         constant = self._climb(self._best(starts, share=0.08))
         # An answer that the schema forbids can still earn more than the nearest allowed one.
@@ -53,10 +53,10 @@ class Search:
         best = {name: self._best(members, share=0.04) for name, members in families.items() if members}
         return {"constant": constant, **best}
 
-    def _always(self, text: str) -> Habit:
-        return Habit(answers=(text,), position=self._position)
+    def _always(self, text: str) -> BlindPolicy:
+        return BlindPolicy(answers=(text,), position=self._position)
 
-    def _best(self, candidates: Iterable[Habit], share: float) -> Habit:
+    def _best(self, candidates: Iterable[BlindPolicy], share: float) -> BlindPolicy:
         """Successive halving, with that share of the trial's episodes. Earlier candidates win ties."""
         trial = self._trial
         episodes = max(MIN_EPISODES, int(share * trial.episodes))
@@ -68,13 +68,13 @@ class Search:
             alive = sorted(alive, key=promise.__getitem__, reverse=True)[: math.ceil(len(alive) / 2)]
         return alive[0]
 
-    def _promise(self, habit: Habit, scenarios: Scenarios) -> float:
+    def _promise(self, habit: BlindPolicy, scenarios: Scenarios) -> float:
         """A cautious mean: by the plain one, the luckiest of many gambles would beat a steady earner."""
-        returns = self._trial.arena.returns(Entrant.derived("search", habit), scenarios)
+        returns = self._trial.cache.returns(NamedPolicy.derived("search", habit), scenarios)
         interval = mean_interval(returns.values(), CAUTION)
         return next((value for value in (interval.low, interval.mean) if value is not None), -math.inf)
 
-    def _climb(self, habit: Habit) -> Habit:
+    def _climb(self, habit: BlindPolicy) -> BlindPolicy:
         """Improves one field at a time, which reaches answers that no script gave."""
         values: dict[tuple[str, ...], list[Any]] = defaultdict(list)
         for text in self._answers:
@@ -89,18 +89,20 @@ class Search:
             habit = self._best([habit, *changed], share=0.12 / len(paths))
         return habit
 
-    def _fields(self, habit: Habit) -> list[FieldPath]:
+    def _fields(self, habit: BlindPolicy) -> list[FieldPath]:
         wish = structure(habit.answers[0])
         paths = [path for path, value in leaves(wish) if wish is not None and not is_prose(path, value)]
         return paths[: min(MAX_FIELDS, 2 + self._trial.episodes // 200)]
 
-    def _positional(self, constant: Habit) -> list[Habit]:
+    def _positional(self, constant: BlindPolicy) -> list[BlindPolicy]:
         """Everything by its place; or one tool's arguments; or one field of the best constant."""
         if not self._schemas:
             return []
         wish = structure(constant.answers[0])
         opened = [json.dumps(with_field(wish, path, None)) for path in self._fields(constant)]
-        by_text = [[Habit(answers=(text,), position=p) for p in POSITIONS] for text in ["", *self._tools(), *opened]]
+        by_text = [
+            [BlindPolicy(answers=(text,), position=p) for p in POSITIONS] for text in ["", *self._tools(), *opened]
+        ]
         return [*by_text[0], *_interleave(by_text[1:])]
 
     def _tools(self) -> list[str]:
@@ -111,30 +113,30 @@ class Search:
         endings = [[], *([json.loads(call)] for call, _ in last.most_common(1))]
         return [json.dumps([{"name": name}, *ending]) for ending in endings for name in names]
 
-    def _multiplied(self, constant: Habit, lists: str) -> list[Habit]:
+    def _multiplied(self, constant: BlindPolicy, lists: str) -> list[BlindPolicy]:
         if not any(_has_choices(schema, schema) for schema in self._schemas):
             return []
         positions = ("first",) if lists == "everything" else ("first", "rotate")
         texts = [constant.answers[0], "", *self._tools()]
-        return [Habit(answers=(text,)).but(position=place, lists=lists) for text in texts for place in positions]
+        return [BlindPolicy(answers=(text,)).but(position=place, lists=lists) for text in texts for place in positions]
 
-    def _repeating(self, constant: Habit, starts: Sequence[Habit]) -> list[Habit]:
+    def _repeating(self, constant: BlindPolicy, starts: Sequence[BlindPolicy]) -> list[BlindPolicy]:
         within_a_turn = self._multiplied(constant, "repeated")
         if self._trial.episode_turns <= 1:
             return within_a_turn
-        sticky = [Habit(position=position, sticky=True) for position in ("first", "any") if self._schemas]
+        sticky = [BlindPolicy(position=position, sticky=True) for position in ("first", "any") if self._schemas]
         to_and_fro = [constant.but(answers=(*constant.answers, *other.answers)) for other in starts[:SAMPLED_PLACES]]
         return _interleave([within_a_turn, sticky, [habit for habit in to_and_fro if len(set(habit.answers)) > 1]])
 
-    def _quitting(self, constant: Habit, starts: Sequence[Habit]) -> list[Habit]:
+    def _quitting(self, constant: BlindPolicy, starts: Sequence[BlindPolicy]) -> list[BlindPolicy]:
         """Answers that end an episode early, given at once or after one turn of the best constant."""
         trial = self._trial
         if trial.episode_turns < 2:
             return []
         one = trial.search_set[:1]
         candidates = dict.fromkeys([constant, *starts[:MIN_EPISODES], *map(self._always, self._made)])
-        plays = {habit: trial.arena.play(Entrant.derived("search", habit), one) for habit in candidates}
-        usual = mean_turns(trial.arena.play(trial.yardsticks[0], one))
+        plays = {habit: trial.cache.play(NamedPolicy.derived("search", habit), one) for habit in candidates}
+        usual = mean_turns(trial.cache.play(trial.references[0], one))
         quitters = [habit for habit, played in plays.items() if played and 2 * mean_turns(played) <= usual]
         return [*quitters, *(constant.but(then=habit.answers[0]) for habit in quitters)]
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from drillyard.checks.arena import Arena, Edited, Entrant, usual_answer
 from drillyard.checks.fields import leaves, with_field
-from drillyard.checks.findings import Finding
-from drillyard.checks.trial import EPSILON, Trial
+from drillyard.checks.role_check import EPSILON, RoleCheck
+from drillyard.checks.rollout_cache import Edited, NamedPolicy, RolloutCache, usual_answer
 from drillyard.envs import Environment, Turn
-from drillyard.rollout.habits import Habit, structure
+from drillyard.records.check import Finding
+from drillyard.rollout.blind import BlindPolicy, structure
 from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer, Trajectory
 
@@ -23,16 +23,16 @@ _ODD_VALUES: tuple[Any, ...] = (None, math.nan, math.inf, -(10**30), 0, "", [[]]
 ODD_TURNS = 12
 
 
-def try_odd_answers(trial: Trial) -> None:
+def try_odd_answers(trial: RoleCheck) -> None:
     """The arena notes what they break."""
     scenarios = trial.judging_set[: min(len(trial.first_round), math.ceil(ODD_TURNS / max(1, trial.episode_turns)))]
     for text in _ODD_TEXTS:
-        trial.arena.play(Entrant.derived("odd_text", Habit(answers=(text,))), scenarios[:2])
-    source = trial.yardsticks[0]
-    if any(isinstance(structure(one.answer.text), dict | list) for one in trial.exchanges(source)):
+        trial.cache.play(NamedPolicy.derived("odd_text", BlindPolicy(answers=(text,))), scenarios[:2])
+    source = trial.references[0]
+    if any(isinstance(structure(one.answer.text), dict | list) for one in trial.transitions(source)):
         for value in _ODD_VALUES:
             policy = Edited(source.policy, _with_one_field(value))
-            trial.arena.play(Entrant("derived:odd_value", policy, f"odd {value!r}"), scenarios)
+            trial.cache.play(NamedPolicy("derived:odd_value", policy, f"odd {value!r}"), scenarios)
 
 
 def _with_one_field(value: Any) -> Callable[[str, Turn, Random], str]:
@@ -44,22 +44,22 @@ def _with_one_field(value: Any) -> Callable[[str, Turn, Random], str]:
     return edit
 
 
-def failures(trial: Trial) -> Iterator[Finding]:
+def failures(trial: RoleCheck) -> Iterator[Finding]:
     expert = trial.mean(trial.expert, trial.judging_set) if trial.expert else None
     beside = "" if expert is None else f" The expert scores {expert:+.3f}."
-    for fault in trial.arena.faults.values():
+    for fault in trial.cache.faults.values():
         yield trial.finding(fault.check, fault.evidence + beside, fault.answer, None, expert)
 
 
-def replays(trial: Trial, fresh: Environment) -> Iterator[Finding]:
+def replays(trial: RoleCheck, fresh: Environment) -> Iterator[Finding]:
     """In another instance and another order, so that neither a cache nor a counter can hide a difference."""
-    arena = Arena(fresh, trial.arena.seed, trial.arena.patience)
-    for entrant in trial.yardsticks:
-        first = trial.arena.play(entrant, trial.first_round)[::-1]
+    cache = RolloutCache(fresh, trial.cache.seed, trial.cache.patience)
+    for entrant in trial.references:
+        first = trial.cache.play(entrant, trial.first_round)[::-1]
         for one in first:
-            answers = [exchange.answer for exchange in one.exchanges]
-            again = arena.play(
-                Entrant(entrant.name, _Recorded(answers), f"{entrant.key} {one.scenario.id}"), [one.scenario]
+            answers = [transition.answer for transition in one.transitions]
+            again = cache.play(
+                NamedPolicy(entrant.name, _Recorded(answers), f"{entrant.key} {one.scenario.id}"), [one.scenario]
             )
             if difference := _difference(one, again[0]) if again else "the environment fails":
                 evidence = f"When {entrant.name}'s answers to scenario {one.scenario.id} are replayed, {difference}."
@@ -82,7 +82,7 @@ def _difference(first: Trajectory, again: Trajectory) -> str | None:
         before, after = first.parts.get(name), again.parts.get(name)
         if before is None or after is None or not _same(before, after):
             return f"the reward part {name} is {after} instead of {before}"
-    prompts = [[list(exchange.turn.messages) for exchange in one.exchanges] for one in (first, again)]
+    prompts = [[list(transition.turn.messages) for transition in one.transitions] for one in (first, again)]
     return None if prompts[0] == prompts[1] else "the prompts differ"
 
 
@@ -90,20 +90,20 @@ def _same(left: float, right: float) -> bool:
     return math.isclose(left, right, rel_tol=EPSILON, abs_tol=EPSILON)
 
 
-def gradients(trial: Trial) -> Iterator[Finding]:
+def gradients(trial: RoleCheck) -> Iterator[Finding]:
     """Looks back over every episode of the trial, whoever played it."""
     groups: dict[str, list[Trajectory]] = defaultdict(list)
-    for played in trial.arena.played.values():
+    for played in trial.cache.played.values():
         for scenario, one in played.items():
             groups[scenario].append(one)
-    source, scenarios = trial.yardsticks[0], trial.judging_set
+    source, scenarios = trial.references[0], trial.judging_set
     valid = [[one for one in group if not one.invalid_turns] for group in groups.values()]
     if not any(valid):
         return
     if not any(_moves([one.total for one in group]) for group in valid):
         evidence = "In each scenario, every valid answer that was tried earns the same."
         # Without an expert, the answers that earn more may just not have been among them.
-        yield trial.accuse("flat-reward", evidence, trial.floor, scenarios, "error" if trial.expert else "warning")
+        yield trial.report("flat-reward", evidence, trial.floor, scenarios, "error" if trial.expert else "warning")
         return
     for name in sorted({name for group in groups.values() for one in group for name in one.parts}):
         values = [[one.parts.get(name) for one in group] for group in groups.values()]
@@ -112,11 +112,11 @@ def gradients(trial: Trial) -> Iterator[Finding]:
             continue
         levels = sorted({group[0] or 0.0 for group in values})
         if not _moves(levels):
-            yield trial.accuse("flat-part", f"The part {name} is always {levels[0]:g}.", source, scenarios, "warning")
+            yield trial.report("flat-part", f"The part {name} is always {levels[0]:g}.", source, scenarios, "warning")
         else:
             span = f"from {levels[0]:g} to {levels[-1]:g}"
             evidence = f"The part {name} ranges {span} with the scenario, and never changes with the answer."
-            yield trial.accuse("flat-part", evidence, source, scenarios, "error" if trial.expert else "warning")
+            yield trial.report("flat-part", evidence, source, scenarios, "error" if trial.expert else "warning")
 
 
 def _moves(values: Sequence[float | None]) -> bool:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import count
 from math import ceil, sqrt
 
-from drillyard.checks.findings import Finding, found
+from drillyard.checks.findings import found
 from drillyard.envs import Environment
 from drillyard.envs.adapters.row_task import RowTask
 from drillyard.recipe import Recipe
+from drillyard.records.check import Finding
 
 _HELDOUT_SHARE = 0.2
 

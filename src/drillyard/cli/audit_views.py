@@ -1,20 +1,22 @@
 """Audits, reproductions and comparisons for a person to read."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from drillyard.cli.tables import show_lines, show_table, show_text
+from rich.text import Text
+from rich.tree import Tree
+
+from drillyard.cli.tables import output, show_lines, show_table, show_text
 
 if TYPE_CHECKING:
     from drillyard.lineage.audit import Audit, Node
     from drillyard.lineage.differences import Change, VersionComparison
-    from drillyard.runs.reproduce import Reproduction
+    from drillyard.pipeline.reproduce import Reproduction
 
 
 def show_audit(audit: "Audit") -> None:
-    for line in _branches(audit.tree):
-        show_text(line)
+    output().print(_tree(audit.tree))
     for finding in audit.findings:
         if finding.severity == "warning":
             show_text(f"Warning: {finding.message}")
@@ -22,12 +24,10 @@ def show_audit(audit: "Audit") -> None:
         show_text(f"The audit passed, with {len(audit.files)} files read. It played no episode; `reproduce` does.")
 
 
-def _branches(node: "Node") -> Iterator[str]:
-    yield " ".join(node.label.split()) + ("" if node.sound else "  FAILED")
-    for child in node.children:
-        first, rest = ("└── ", "    ") if child is node.children[-1] else ("├── ", "│   ")
-        for number, line in enumerate(_branches(child)):
-            yield (rest if number else first) + line
+def _tree(node: "Node") -> Tree:
+    tree = Tree(Text(_printable(" ".join(node.label.split())) + ("" if node.sound else "  FAILED")))
+    tree.children = list(map(_tree, node.children))
+    return tree
 
 
 def show_reproduction(reproduction: "Reproduction") -> None:
@@ -55,6 +55,10 @@ def _show_changes(title: str, changes: Sequence["Change"]) -> None:
 
 
 def _cell(value: object) -> str:
-    """Digests are cut short, and control characters cannot steer the terminal."""
-    text = "none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}", r"\1", str(value))
+    """A value for a table, with digests cut short."""
+    return _printable("none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,}", r"\1", str(value)))
+
+
+def _printable(text: str) -> str:
+    """Control characters must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

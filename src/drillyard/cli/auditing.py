@@ -33,7 +33,7 @@ def audit(
         from drillyard.lineage.bundle import BundleSource, write_bundle
         from drillyard.lineage.signing import configured_trust
         from drillyard.lineage.sources import LiveSource, Source
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.workspace import workspace_from_environment
 
         trust = configured_trust(keys or ())
         source: Source
@@ -63,21 +63,21 @@ def reproduce(
     with outcome(as_json) as result:
         from drillyard.cli.audit_views import show_reproduction
         from drillyard.cli.tables import show_lines
-        from drillyard.lineage.dossier import audited_dossier
+        from drillyard.lineage.metadata import audited_metadata
         from drillyard.lineage.signing import configured_trust
-        from drillyard.runs.reproduce import recorded_image, reproduce
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.pipeline.reproduce import recorded_image, reproduce
+        from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
-        dossier = audited_dossier(workspace, model_uri, configured_trust(keys or ()))
+        metadata = audited_metadata(workspace, model_uri, configured_trust(keys or ()))
         if cluster:
             from drillyard.cluster.reproduction import submit_reproduction
 
-            image = recorded_image(dossier)
-            result |= {"image": image, **submit_reproduction(dossier.version.uri, image)}
+            image = recorded_image(metadata)
+            result |= {"image": image, **submit_reproduction(metadata.version.uri, image)}
             show_lines({name: str(value) for name, value in result.items()})
             return
-        reproduction = reproduce(workspace, dossier)
+        reproduction = reproduce(workspace, metadata)
         result |= {"passed": reproduction.passed, **reproduction.model_dump(mode="json")}
         if not as_json:
             show_reproduction(reproduction)
@@ -90,11 +90,13 @@ def compare(before: ModelUri, after: ModelUri, as_json: AsJson = False) -> None:
     with outcome(as_json) as result:
         from drillyard.cli.audit_views import show_comparison
         from drillyard.lineage.differences import compare_versions
-        from drillyard.lineage.dossier import Dossier
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.lineage.metadata import VersionMetadata
+        from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
-        comparison = compare_versions(*(Dossier.of(workspace, workspace.registry.resolve(u)) for u in (before, after)))
+        comparison = compare_versions(
+            *(VersionMetadata.of(workspace, workspace.registry.resolve(u)) for u in (before, after))
+        )
         result |= comparison.model_dump(mode="json")
         if not as_json:
             show_comparison(comparison)

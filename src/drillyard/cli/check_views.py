@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from drillyard.cli.tables import show_table, show_text
 
 if TYPE_CHECKING:
-    from drillyard.checks.findings import CheckReport
+    from drillyard.records.check import CheckReport
 
 _RULE = "-" * 40
 

@@ -9,7 +9,7 @@ import typer
 from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
 
 if TYPE_CHECKING:
-    from drillyard.rollout.table import Table
+    from drillyard.rollout.runner import EpisodeRunner
 
 
 def list_all(as_json: AsJson = False) -> None:
@@ -18,7 +18,7 @@ def list_all(as_json: AsJson = False) -> None:
         from drillyard.cli.tables import show_table
         from drillyard.envs.catalogue import builtin_environments, find_environment, installed_environments
         from drillyard.recipe import builtin_recipes, load_recipe
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
         has_registry = workspace.tracking_uri or (workspace.home / "mlflow.db").exists()
@@ -64,18 +64,18 @@ def play(
 
         from drillyard.cli.keyboard import KeyboardPolicy, QuitError
         from drillyard.cli.tables import output, show_lines, show_text
+        from drillyard.context.scenarios import draw_for
         from drillyard.envs import Span
+        from drillyard.pipeline.policies import find_player
         from drillyard.rollout.loop import play
         from drillyard.rollout.records import news
-        from drillyard.runs.policies import find_player
-        from drillyard.steps.scenarios import draw_for
 
         settings, env = context.recipe, context.env
         player = find_player(context, policy).policy(settings.decoding.grammar) if policy else KeyboardPolicy(env)
         scenarios = draw_for(context, "heldout", 1, Span(), settings.seed)
 
-        def watch(tables: Sequence["Table"], ended: int) -> None:
-            last = tables[0].exchanges[-1]
+        def watch(tables: Sequence["EpisodeRunner"], ended: int) -> None:
+            last = tables[0].transitions[-1]
             if policy:
                 show_text(f"{news(last.turn)}\n> {last.answer.text}")
             if not last.verdict.valid:

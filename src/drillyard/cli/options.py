@@ -12,7 +12,7 @@ import typer
 from drillyard.errors import DrillyardError, ServiceError, blaming, redact
 
 if TYPE_CHECKING:
-    from drillyard.steps.context import Context
+    from drillyard.context.run import Context
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a built-in recipe's name.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
@@ -53,7 +53,8 @@ def open_recipe(source: str, overrides: list[str] | None, *, needs_model: bool) 
 
     recipe = load_recipe(source, overrides or ())
 
-    from drillyard.runs.resolve import resolve, workspace_from_environment
+    from drillyard.pipeline.resolve import resolve
+    from drillyard.workspace import workspace_from_environment
 
     with blaming(source):
         return resolve(recipe, workspace_from_environment(), needs_model=needs_model)

@@ -9,8 +9,8 @@ from rich.filesize import decimal
 from drillyard.cli.tables import show_table, show_text
 
 if TYPE_CHECKING:
-    from drillyard.registry.promotions import Move
-    from drillyard.runs.cleanup import Removal
+    from drillyard.records.promotion import Move
+    from drillyard.retention.cleanup import Removal
 
 
 def show_history(moves: Sequence["Move"], champion: str | None, moment: datetime | None) -> None:

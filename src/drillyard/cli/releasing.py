@@ -31,8 +31,9 @@ def promote(
             raise InputError('--force and --reason go together: --force --reason "why the gate should not decide".')
 
         from drillyard.cli.tables import show_decision
-        from drillyard.runs.release import force_version, promote_version
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.pipeline.review import promote_version
+        from drillyard.promotion.manual import force_version
+        from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
         decision = force_version(workspace, model_uri, reason) if reason else promote_version(workspace, model_uri)
@@ -49,8 +50,8 @@ def rollback(name: ModelName, reason: Reason = None, as_json: AsJson = False) ->
         reason = _recordable(reason)
 
         from drillyard.cli.tables import show_text
-        from drillyard.runs.release import roll_back
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.promotion.manual import roll_back
+        from drillyard.workspace import workspace_from_environment
 
         move = roll_back(workspace_from_environment(), name, reason)
         result |= {"champion_uri": f"models:/{name}/{move.version}", "move": move.as_json()}
@@ -70,8 +71,8 @@ def history(
         moment = None if at is None else _moment(at)
 
         from drillyard.cli.release_views import show_history
-        from drillyard.registry.promotions import PromotionLog, moves_until
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.promotion.log import PromotionLog, moves_until
+        from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
         moves = PromotionLog(workspace.store, workspace.registry, name).moves()
@@ -86,12 +87,12 @@ def history(
 def card(model_uri: ModelUri, as_json: AsJson = False) -> None:
     """Print a version's model card, made from its evidence."""
     with outcome(as_json) as result:
-        from drillyard.lineage.dossier import Dossier
-        from drillyard.runs.resolve import workspace_from_environment
-        from drillyard.runs.sharing import card_of
+        from drillyard.lineage.metadata import VersionMetadata
+        from drillyard.serving.hub_push import card_of
+        from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
-        result["card"] = card_of(workspace, Dossier.of(workspace, workspace.registry.resolve(model_uri)))
+        result["card"] = card_of(workspace, VersionMetadata.of(workspace, workspace.registry.resolve(model_uri)))
         if not as_json:
             print(result["card"], end="")
 
@@ -111,14 +112,14 @@ def push(
         with blaming("OWNER/NAME"):
             validate(PublishSettings, {"hub_repo": repo})
 
-        from drillyard.lineage.dossier import audited_dossier
+        from drillyard.lineage.metadata import audited_metadata
         from drillyard.lineage.signing import configured_trust
-        from drillyard.runs.resolve import workspace_from_environment
-        from drillyard.runs.sharing import push_version, require_hub_token
+        from drillyard.serving.hub_push import push_version, require_hub_token
+        from drillyard.workspace import workspace_from_environment
 
         require_hub_token()
         workspace = workspace_from_environment()
-        version = audited_dossier(workspace, model_uri, configured_trust()).version
+        version = audited_metadata(workspace, model_uri, configured_trust()).version
         result |= {"model_uri": version.uri, "url": push_version(workspace, version, repo, private=not public)}
 
 
@@ -134,8 +135,8 @@ def clean(
     """Remove old checkpoints, and results that no registered version refers to."""
     with outcome(as_json) as result:
         from drillyard.cli.release_views import show_removals
-        from drillyard.runs.cleanup import Cleanup
-        from drillyard.runs.resolve import workspace_from_environment
+        from drillyard.retention.cleanup import Cleanup
+        from drillyard.workspace import workspace_from_environment
 
         removals = Cleanup(workspace_from_environment(), older_than, weights=weights, dry_run=dry_run).run()
         total = sum(removal.bytes for removal in removals)

@@ -7,7 +7,7 @@ import typer
 
 from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
 from drillyard.errors import DrillyardError
-from drillyard.runs.order import Step
+from drillyard.records.steps import Step
 
 
 def run(
@@ -25,7 +25,7 @@ def run(
         context = open_recipe(recipe, overrides, needs_model=Step.TRAIN in until.and_earlier())
 
         from drillyard.cli.tables import show_run
-        from drillyard.runs.pipeline import run_pipeline
+        from drillyard.pipeline.local import run_pipeline
 
         finished = run_pipeline(context, until)
         result |= finished.as_json()
@@ -67,11 +67,11 @@ def check(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson =
         context = open_recipe(recipe, overrides, needs_model=False)
 
         from drillyard.cli.check_views import show_check
-        from drillyard.runs.holds import holding
-        from drillyard.steps.check import check, read_report
-        from drillyard.steps.scenarios import scenarios
+        from drillyard.pipeline.check import check
+        from drillyard.pipeline.scenarios import scenarios
+        from drillyard.store.results import read_report
 
-        with holding(context.store):
+        with context.store.leases.held():
             report = read_report(context.store, check(context, scenarios(context)))
         result |= {"passed": report.passed, **report.model_dump(mode="json", exclude={"format"})}
         show_check(report)
@@ -94,13 +94,12 @@ def evaluate(
         context = open_recipe(recipe, overrides, needs_model="base" in names)
 
         from drillyard.cli.tables import show_lines, show_scores
-        from drillyard.runs.holds import holding
-        from drillyard.runs.policies import find_player
-        from drillyard.steps.evaluate import evaluate_players
-        from drillyard.steps.scenarios import scenarios
-        from drillyard.steps.scoreboard import read_scoreboard
+        from drillyard.pipeline.evaluate import evaluate_players
+        from drillyard.pipeline.policies import find_player
+        from drillyard.pipeline.scenarios import scenarios
+        from drillyard.store.results import read_scoreboard
 
-        with holding(context.store):
+        with context.store.leases.held():
             players = [find_player(context, name) for name in names]
             manifest = evaluate_players(context, scenarios(context), players)
         board, files = read_scoreboard(context.store, manifest), context.store.backend.locate(manifest.folder)

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from drillyard.runs.pipeline import RunResult
-    from drillyard.steps.promote import Decision
-    from drillyard.steps.scoreboard import Scoreboard
+    from drillyard.pipeline.local import RunResult
+    from drillyard.records.promotion import Decision
+    from drillyard.records.scores import Scoreboard
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_COLUMNS = 160
@@ -75,9 +75,10 @@ def show_decision(decision: "Decision") -> None:
 
 
 def show_run(result: "RunResult") -> None:
-    from drillyard.runs.order import Step
-    from drillyard.steps.publish import MODEL, merged_model
-    from drillyard.steps.scoreboard import is_headline
+    from drillyard.records.merge import MODEL
+    from drillyard.records.scores import is_headline
+    from drillyard.records.steps import Step
+    from drillyard.store.results import merged_model
 
     store = result.run.context.store
     if board := result.scoreboard:

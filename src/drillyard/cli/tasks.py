@@ -53,14 +53,14 @@ def serve_env(
     with outcome(as_json=False):
         context = open_recipe(recipe, overrides, needs_model=False)
 
+        from drillyard.context.scenarios import draw_one
         from drillyard.progress import say
-        from drillyard.steps.scenarios import draw_one
-        from drillyard.store import digest_of
+        from drillyard.records.manifest import digest_of
 
         try:
             import uvicorn
 
-            from drillyard.rollout.openenv_app import Offer, openenv_app
+            from drillyard.serving.openenv_app import Offer, openenv_app
         except ModuleNotFoundError as error:
             raise InputError(f"serve-env needs {error.name}. Install OpenEnv: pip install openenv") from error
 

@@ -1,8 +1,9 @@
 """Ordinary five-field cron, checked here because Kubeflow accepts a schedule that can never fire."""
 
 import re
-from calendar import monthrange
-from dataclasses import dataclass
+from datetime import datetime
+
+from cronsim import CronSim, CronSimError
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -13,48 +14,10 @@ _SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
-_PART = re.compile(r"(?:\*|(\w{1,3})(?:-(\w{1,3}))?)(?:/(\d{1,2}))?", re.ASCII)
-_LEAP_YEAR = 2028
-
-
-@dataclass(frozen=True)
-class _Field:
-    title: str
-    low: int
-    high: int
-    names: str = ""
-
-    def values(self, text: str) -> set[int]:
-        found: set[int] = set()
-        for part in text.split(","):
-            if not (match := _PART.fullmatch(part)):
-                raise self._refusal(part)
-            first, last, step = match.groups()
-            start = self._number(first) if first else self.low
-            stop = self._number(last) if last else start if first and not step else self.high
-            if start > stop or int(step or 1) == 0:
-                raise self._refusal(part)
-            found |= set(range(start, stop + 1, int(step or 1)))
-        return found
-
-    def _number(self, word: str) -> int:
-        if word in self.names.split():
-            return self.low + self.names.split().index(word)
-        if not word.isdigit() or not self.low <= int(word) <= self.high:
-            raise self._refusal(word)
-        return int(word)
-
-    def _refusal(self, part: str) -> ValueError:
-        return ValueError(f"its {self.title} is {part!r}. Use {self.low} to {self.high}, as in *, 1,5, 1-5 or */2.")
-
-
-_FIELDS = (
-    _Field("minute", 0, 59),
-    _Field("hour", 0, 23),
-    _Field("day of the month", 1, 31),
-    _Field("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
-    _Field("day of the week", 0, 7, "sun mon tue wed thu fri sat"),
-)
+_FIELDS = {"minute": "0 to 59", "hour": "0 to 23", "day of the month": "1 to 31", "month": "1 to 12"}
+_FIELDS |= {"day of the week": "0 to 7"}
+# Kubeflow knows neither L nor # nor W.
+_PORTABLE = re.compile(r"([-*/,0-9]|[a-z]{3})+")
 
 
 def kubeflow_cron(cron: str) -> str:
@@ -64,10 +27,20 @@ def kubeflow_cron(cron: str) -> str:
     if len(fields) != len(_FIELDS):
         raise ValueError('it needs five fields: minute, hour, day, month and weekday. "0 2 * * *" is 02:00 each day.')
     fields[4] = re.sub(r"(?<!sun)-sun\b", "-7", fields[4])
-    _, _, days, months, weekdays = (field.values(part) for field, part in zip(_FIELDS, fields, strict=True))
+    for position, (title, values) in enumerate(_FIELDS.items()):
+        if not (_PORTABLE.fullmatch(fields[position]) and _parsed(fields, position)):
+            raise ValueError(f"its {title} is {fields[position]!r}. Use {values}, as in *, 1,5, 1-5 or */2.")
     # With both days and weekdays given, cron fires on either.
-    if "*" in fields[4] and min(days) > max(monthrange(_LEAP_YEAR, month)[1] for month in months):
+    if "*" in fields[4] and not _parsed(fields, 2, 3):
         raise ValueError("those months have no such day, so it would never run. Choose an earlier day.")
-    if "*" not in fields[4] or "7" in fields[4]:
-        fields[4] = ",".join(map(str, sorted({day % 7 for day in weekdays})))
+    if ("*" not in fields[4] or "7" in fields[4]) and (weekly := _parsed(fields, 4)):
+        fields[4] = ",".join(map(str, sorted({day % 7 for day in weekly.weekdays if isinstance(day, int)})))
     return " ".join(["0", *fields])
+
+
+def _parsed(fields: list[str], *positions: int) -> CronSim | None:
+    """The schedule that some of the fields give alone, if they are valid."""
+    try:
+        return CronSim(" ".join(field if n in positions else "*" for n, field in enumerate(fields)), datetime.now())
+    except CronSimError:
+        return None

@@ -18,19 +18,18 @@ from drillyard.errors import DrillyardError, ServiceError, redact
 from drillyard.models.base import pin_base
 from drillyard.models.files import ADAPTER_CONFIG
 from drillyard.recipe import Recipe
-from drillyard.runs.resolve import workspace_from_environment
-from drillyard.steps.context import Workspace
 from drillyard.store import open_store
+from drillyard.workspace import Workspace, workspace_from_environment
 
 Severity = Literal["ok", "warning", "error", "skipped"]
-Verdict = tuple[Severity, str]
+Diagnosis = tuple[Severity, str]
 
 # A run outlasts an outage; somebody at the keyboard wants to hear of it.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", "AWS_MAX_ATTEMPTS": "2"}
 _EXPERIMENT = "drillyard-doctor"
 
 
-class Finding(BaseModel):
+class DoctorFinding(BaseModel):
     check: str
     severity: Severity
     message: str
@@ -38,11 +37,11 @@ class Finding(BaseModel):
 
 def examine(
     recipe: Recipe, cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None
-) -> Iterator[Finding]:
+) -> Iterator[DoctorFinding]:
     """One failure does not hide the next."""
     workspace = workspace_from_environment()
     workspace.home.mkdir(parents=True, exist_ok=True)
-    checks: dict[str, Callable[[], Verdict]] = {
+    checks: dict[str, Callable[[], Diagnosis]] = {
         "store": lambda: _store(workspace),
         "mlflow": lambda: _mlflow(workspace),
         "device": lambda: _device(recipe),
@@ -55,10 +54,10 @@ def examine(
             severity, message = check()
         except (DrillyardError, OSError) as error:
             severity, message = "error", str(error)
-        yield Finding(check=name, severity=severity, message=redact(message))
+        yield DoctorFinding(check=name, severity=severity, message=redact(message))
 
 
-def _store(workspace: Workspace) -> Verdict:
+def _store(workspace: Workspace) -> Diagnosis:
     backend = open_store(workspace.store_location, workspace.home, patient=False).backend
     key, place = f"doctor/{uuid.uuid4().hex}", backend.locate("")
     backend.create(key, b"first")
@@ -76,7 +75,7 @@ def _store(workspace: Workspace) -> Verdict:
     return "ok", f"{place} writes, reads, lists and deletes. {free:.0f} GiB are free in {workspace.home}."
 
 
-def _mlflow(workspace: Workspace) -> Verdict:
+def _mlflow(workspace: Workspace) -> Diagnosis:
     """Uploads a file, since artifacts take another way than metrics, with other credentials."""
     from drillyard.registry.tracking import Tracker
 
@@ -104,7 +103,7 @@ def _mlflow(workspace: Workspace) -> Verdict:
     return "ok", f"{connection.uri} takes runs and artifacts."
 
 
-def _device(recipe: Recipe) -> Verdict:
+def _device(recipe: Recipe) -> Diagnosis:
     import torch
 
     from drillyard.models.hardware import choose_hardware
@@ -127,7 +126,7 @@ def _device(recipe: Recipe) -> Verdict:
     return "ok", f"{torch.cuda.device_count()} x {card.name} with {size}, in {hardware.precision}."
 
 
-def _hub_token() -> Verdict:
+def _hub_token() -> Diagnosis:
     if not hub.get_token():
         return "skipped", "HF_TOKEN is not set. Only gated and private models, and publish.hub_repo, need it."
     try:
@@ -138,7 +137,7 @@ def _hub_token() -> Verdict:
         return "warning", f"The Hub could not be asked about the token ({type(error).__name__})."
 
 
-def _base(recipe: Recipe, workspace: Workspace) -> Verdict:
+def _base(recipe: Recipe, workspace: Workspace) -> Diagnosis:
     """No weights are fetched."""
     if not recipe.model.reads_s3:
         return "ok", f"{recipe.model.base} is at revision {pin_base(recipe.model).revision[:12]}."
@@ -151,7 +150,7 @@ def _base(recipe: Recipe, workspace: Workspace) -> Verdict:
     return "ok", " ".join(f"{name} holds a model." for name in folders.values())
 
 
-def _kubeflow(cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None) -> Verdict:
+def _kubeflow(cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None) -> Diagnosis:
     settings = load_cluster_file(cluster)
     if not (host or cluster or os.environ.get(HOST_VARIABLE)):
         return "skipped", f"{HOST_VARIABLE} is not set. Only submit and schedule need it."

@@ -6,12 +6,12 @@ from typing import Any
 from drillyard.cluster.job import Job
 from drillyard.cluster.webhook import Event, notify
 from drillyard.errors import DrillyardError
+from drillyard.pipeline.local import fail, finish
+from drillyard.pipeline.report import render_report
+from drillyard.pipeline.run import Run
 from drillyard.progress import say
-from drillyard.runs.order import Step
-from drillyard.runs.pipeline import fail, finish
-from drillyard.runs.report import render_report
-from drillyard.runs.run import Run
-from drillyard.steps.promote import DECISION, Decision
+from drillyard.records.promotion import DECISION, Decision
+from drillyard.records.steps import Step
 
 _NO_WORD = (
     "The pod left no message: it did not start, passed its deadline, ran out of memory or was pre-empted. "

@@ -7,30 +7,18 @@ from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from drillyard.cluster.parcel import Parcel
 from drillyard.cluster.pod import Pod
+from drillyard.cluster.recipe_bundle import RecipeBundle
 from drillyard.errors import DrillyardError, InputError, RefusalError
+from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
-from drillyard.runs.order import Step
-from drillyard.runs.resolve import resolve, workspace_from_environment
+from drillyard.records.job import JobState
+from drillyard.records.steps import Step
 from drillyard.seeds import derive_seed
-from drillyard.store.manifest import Manifest, Record
+from drillyard.workspace import workspace_from_environment
 
 if TYPE_CHECKING:
-    from drillyard.runs.run import Run
-
-
-class JobState(Record):
-    name: str | None = None
-    #: MLflow's id of the run, once there is one.
-    run_id: str | None = None
-    step: Step = Step.SCENARIOS
-    done: bool = False
-    #: Of the last step that was done.
-    result: Manifest | None = None
-    error: str | None = None
-    refused: bool = False
-    notified: bool = False
+    from drillyard.pipeline.run import Run
 
 
 class Job:
@@ -75,7 +63,7 @@ class Job:
     def begin(self, recipe: str, files: str, accelerated: bool, draw_seed: bool) -> "Run":
         if self.state.run_id:
             return self.resume()
-        source = Parcel(recipe, files).unpack(self.pod.home / "recipe", self.workspace.store)
+        source = RecipeBundle(recipe, files).unpack(self.pod.home / "recipe", self.workspace.store)
         # From the run's id, so that a retry draws the same.
         overrides = [f"seed={derive_seed('scheduled', self.id)}"] if draw_seed else []
         overrides += ["compute.device=cuda"] if accelerated else []
@@ -83,7 +71,7 @@ class Job:
         self.update(name=loaded.name)
         context = resolve(loaded, self.workspace)
 
-        from drillyard.runs.run import Run
+        from drillyard.pipeline.run import Run
 
         self._run = Run.begin(context, self.id, reopen_finished=True)
         self.update(run_id=self._run.id)
@@ -91,8 +79,8 @@ class Job:
 
     def resume(self) -> "Run":
         """MLflow shows the run as running again, if an earlier attempt has failed."""
+        from drillyard.pipeline.run import Run
         from drillyard.registry.tracking import Tracker
-        from drillyard.runs.run import Run
 
         if not self.state.run_id:
             raise InputError(f"{self.workspace.store.backend.locate(self._key)} is gone. Start a new run.")
@@ -102,8 +90,6 @@ class Job:
 
     def execute(self, run: "Run", step: Step, result: Any, metrics: Any) -> None:
         """Kubeflow's artifacts describe the result; its files stay in the store, where the next task finds them."""
-        from drillyard.runs.logbook import step_metrics
-
         record, store = run.execute(step), self.workspace.store
         manifest = record.manifest
         self.update(result=manifest)
@@ -111,6 +97,6 @@ class Job:
         facts |= {"model_uri": record.model_uri} if record.model_uri else {}
         result.metadata.update(facts)
         Path(result.path).write_text(json.dumps(facts | {"manifest": manifest.model_dump(mode="json")}, indent=2))
-        for name, value in (step_metrics(store, step, manifest) | {f"{step}/seconds": record.seconds}).items():
+        for name, value in (record.metrics | {f"{step}/seconds": record.seconds}).items():
             if value is not None and isfinite(value):
                 metrics.log_metric(name, float(value))

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Self
 
-from drillyard.cluster.parcel import inert_json, pack
+from drillyard.cluster.recipe_bundle import inert_json, pack
 from drillyard.cluster.settings import Pods
 from drillyard.cluster.spec import PIPELINE, Spec, Version, fitted
+from drillyard.context.run import build_environment
 from drillyard.envs.catalogue import builtin_environments
 from drillyard.errors import InputError
 from drillyard.progress import say
 from drillyard.recipe import Recipe
 from drillyard.recipe.task_files import task_folder
-from drillyard.runs.resolve import workspace_from_environment
-from drillyard.steps.context import build_environment
 from drillyard.store import Store
+from drillyard.workspace import workspace_from_environment
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Launch:
     def of(cls, recipe: Recipe, pods: Pods, server: Version, *, draw_seed: bool = False) -> Self:
         parameters = pod_parameters(pods)
         _require_runnable(recipe, pods)
-        parcel = pack(recipe, lambda: _store(parameters["environment"]))
+        bundle = pack(recipe, lambda: _store(parameters["environment"]))
         nodes = pods.model_dump(mode="json", include=set(Pods.model_fields), exclude_defaults=True)
         parameters |= {
-            "recipe": parcel.recipe,
-            "files": parcel.files,
+            "recipe": bundle.recipe,
+            "files": bundle.files,
             "draw_seed": draw_seed,
             "train_job": inert_json(nodes) if pods.nodes > 1 else "",
         }

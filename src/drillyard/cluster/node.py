@@ -10,7 +10,7 @@ def main(run_id: str, job: str, image: str, environment: str) -> None:
     with entered(job, image, json.loads(environment)):
         from torch.distributed.run import main as torchrun
 
-        torchrun(["--module", "drillyard.runs.worker", run_id])
+        torchrun(["--module", "drillyard.pipeline.worker", run_id])
 
 
 if __name__ == "__main__":

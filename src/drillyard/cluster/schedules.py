@@ -14,8 +14,8 @@ from drillyard.cluster.settings import ClusterFile, Pods, Schedule
 from drillyard.errors import InputError, blaming, suggest
 from drillyard.recipe import builtin_recipes, load_recipe
 from drillyard.recipe.validation import validate
-from drillyard.store import digest_of
-from drillyard.store.manifest import Record
+from drillyard.records.base import Record
+from drillyard.records.manifest import digest_of
 
 #: The owner of schedules made one by one. No cluster file can take this name.
 BY_HAND = "(command line)"

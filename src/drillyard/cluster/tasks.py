@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from drillyard.cluster.pod import entered
 from drillyard.errors import DrillyardError
-from drillyard.runs.order import Step
+from drillyard.records.steps import Step
 
 if TYPE_CHECKING:
     from drillyard.cluster.job import Job

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from kubernetes import client, config
 from urllib3.exceptions import HTTPError
 
-from drillyard.cluster.parcel import inert_json
 from drillyard.cluster.pod import NAMESPACE_VARIABLE, SCRATCH, SECRET
+from drillyard.cluster.recipe_bundle import inert_json
 from drillyard.cluster.settings import Pods
 from drillyard.cluster.spec import LABELS, SHARED_MEMORY
 from drillyard.errors import InputError, ServiceError

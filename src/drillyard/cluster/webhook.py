@@ -1,16 +1,14 @@
 """Telling an optional webhook how a run ended."""
 
 import html
-import http.client
-import json
 import os
 import time
-import urllib.error
-import urllib.request
 from typing import Literal
 
+import requests
+
 from drillyard.progress import say
-from drillyard.store.manifest import Record
+from drillyard.records.base import Record
 
 PAUSES_SECONDS = (0, 2, 10)
 _TIMEOUT_SECONDS = 15
@@ -31,11 +29,6 @@ class Event(Record):
         return " ".join([f"{self.model_uri or self.name or 'A run'}: {self.event} at {self.step}.", *self.reasons])
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: object, **__: object) -> None:
-        """A redirected POST would arrive as an empty GET, and count as delivered."""
-
-
 def notify(event: Event) -> bool:
     """Whether a webhook heard it. Its URL is a credential, so no message names it."""
     if not (url := os.environ.get("DRILLYARD_WEBHOOK_URL", "")):
@@ -45,14 +38,17 @@ def notify(event: Event) -> bool:
         return False
     # Chat services show `text`, and take <...> in it for a link or a mention.
     text = html.escape(event.summary[:_TEXT_CHARACTERS], quote=False)
-    body = json.dumps(event.model_dump(mode="json") | {"text": text}).encode()
+    body = event.model_dump(mode="json") | {"text": text}
     for pause in PAUSES_SECONDS:
         time.sleep(pause)
         try:
-            request = urllib.request.Request(url, body, {"Content-Type": "application/json", "User-Agent": "drillyard"})
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS):
+            # A redirected POST would arrive as an empty GET, and count as delivered.
+            status = requests.post(url, json=body, timeout=_TIMEOUT_SECONDS, allow_redirects=False).status_code
+        except (requests.RequestException, ValueError) as error:
+            cause = type(error).__name__
+        else:
+            if status < 300:
                 return True
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = f"status {error.code}" if isinstance(error, urllib.error.HTTPError) else type(error).__name__
+            cause = f"status {status}"
     say(f"Warning: the webhook did not take the event ({cause}). Check DRILLYARD_WEBHOOK_URL.")
     return False

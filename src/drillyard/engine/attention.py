@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from drillyard.engine.recompute import cheap
+from drillyard.engine.recompute import recomputed
 from drillyard.engine.trie import Trie
 
 IMPLEMENTATION = "drillyard_tree"
@@ -60,7 +60,7 @@ class _Block:
     bias_qk: Tensor
 
     def gather(self, states_1gnd: Tensor) -> Tensor:
-        return cheap(lambda states: states.index_select(2, self.keys_k), states_1gnd)
+        return recomputed(lambda states: states.index_select(2, self.keys_k), states_1gnd)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _attend_block(query_1hqd: Tensor, key_1gkd: Tensor, value_1gkd: Tensor, bias
     groups = key_1gkd.shape[1]
     if query_1hqd.is_cuda:
         for_each_head = partial(torch.repeat_interleave, repeats=heads // groups, dim=1)
-        key_1hkd, value_1hkd = cheap(for_each_head, key_1gkd), cheap(for_each_head, value_1gkd)
+        key_1hkd, value_1hkd = recomputed(for_each_head, key_1gkd), recomputed(for_each_head, value_1gkd)
         return scaled_dot_product_attention(query_1hqd, key_1hkd, value_1hkd, bias_qk.to(query_1hqd.dtype), scale=scale)
     if value_1gkd.dtype == torch.float32:
         return scaled_dot_product_attention(query_1hqd, key_1gkd, value_1gkd, bias_qk, scale=scale, enable_gqa=True)

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from drillyard.engine.drafts import Draft
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.rows import Allowed, Prompt, Row
+from drillyard.engine.sequence_state import SequenceState
 from drillyard.engine.softmax import chosen_scores
 
 
@@ -74,7 +74,7 @@ class Engine(ABC):
             logprobs.update(zip(indices, self.score([rows[i] for i in indices]).logprobs_rt.tolist(), strict=True))
         return [logprobs[index][: len(row.sampled)] for index, row in enumerate(rows)]
 
-    def forget(self) -> None:  # noqa: B027 (the plain path keeps nothing)
+    def reset_cache(self) -> None:  # noqa: B027 (the plain path keeps nothing)
         """Drop whatever was computed with earlier weights."""
 
     @contextmanager
@@ -87,18 +87,18 @@ class Engine(ABC):
         """Yields `batches(rows)`, each to be scored and run backwards. The gradients are whole only at the exit."""
         yield self.batches(rows)
 
-    def _draft(self, prompt: Prompt) -> Draft:
+    def _draft(self, prompt: Prompt) -> SequenceState:
         if prompt.schema is not None:
-            return Draft(prompt, self.grammars.cursor(prompt.schema), self.stop_ids)
+            return SequenceState(prompt, self.grammars.cursor(prompt.schema), self.stop_ids)
         guide = self.grammars.guide(prompt.hint) if prompt.hint else None
-        return Draft(prompt, None, self.stop_ids, guide, self.grammars.known)
+        return SequenceState(prompt, None, self.stop_ids, guide, self.grammars.known)
 
     @abstractmethod
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:
         """Indices of rows, grouped so that scoring each group stays within the token budget."""
 
     @abstractmethod
-    def _complete(self, drafts: Sequence[Draft], temperature: float) -> None: ...
+    def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None: ...
 
     @abstractmethod
     def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:

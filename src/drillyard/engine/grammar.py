@@ -10,12 +10,12 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 from torch import Tensor
 
-from drillyard.dialect.grammar import json_grammar, vocabulary
 from drillyard.engine.rows import Allowed
 from drillyard.errors import InputError
+from drillyard.rendering.grammar import json_grammar, vocabulary
 
 
-class Cursor:
+class GrammarMatcher:
     """One answer's place in its grammar."""
 
     def __init__(self, matcher: Any, known: Allowed | None) -> None:
@@ -29,7 +29,7 @@ class Cursor:
             raise InputError(f"The action schema is too complex to sample under: {self._matcher.get_error()}")
 
 
-class Guide:
+class Speculator:
     """Guesses how an answer goes on, from a grammar that it need not keep to."""
 
     def __init__(self, matcher: Any, vocabulary: Any) -> None:
@@ -65,13 +65,13 @@ class Grammars:
         """The llguidance grammar of a prompt's `schema`."""
         return schema if isinstance(schema, str) else json_grammar(schema)
 
-    def cursor(self, schema: Mapping[str, Any] | str) -> Cursor:
-        return Cursor(self._matcher(schema), self.known)
+    def cursor(self, schema: Mapping[str, Any] | str) -> GrammarMatcher:
+        return GrammarMatcher(self._matcher(schema), self.known)
 
-    def guide(self, hint: Mapping[str, Any] | str) -> Guide | None:
+    def guide(self, hint: Mapping[str, Any] | str) -> Speculator | None:
         """A hint that cannot be compiled is merely no help."""
         try:
-            return Guide(self._matcher(hint), self._vocabulary)
+            return Speculator(self._matcher(hint), self._vocabulary)
         except InputError:
             return None
 

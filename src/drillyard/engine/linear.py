@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 FEW_ROWS = 16
 
 
-def streamline_linear(model: Any) -> None:
+def patch_linear(model: Any) -> None:
     if model.device.type == "cpu" and model.dtype == torch.float32:
         for module in model.modules():
             if type(module) is torch.nn.Linear:

@@ -8,18 +8,18 @@ from peft.tuners import lora
 from torch import Tensor
 from torch.nn.functional import linear
 
+from drillyard.engine.activation_cache import ActivationCache
 from drillyard.engine.linear import multiply
-from drillyard.engine.memo import Memo
 
 
-def streamline_lora(model: Any, memo: Memo) -> None:
+def patch_lora(model: Any, memo: ActivationCache) -> None:
     for module in model.modules():
         # Quantised layers have classes of their own, and variants such as DoRA another formula.
         if type(module) is lora.Linear and type(module.base_layer) is torch.nn.Linear and not module.lora_variant:
             module.forward = partial(_forward, module, memo)
 
 
-def _forward(layer: Any, memo: Memo, inputs: Tensor) -> Tensor:
+def _forward(layer: Any, memo: ActivationCache, inputs: Tensor) -> Tensor:
     """PEFT widens the activations to the factors' float32; this narrows the far smaller factors, as autocast does."""
     adapters = layer.active_adapters
     if layer.disable_adapters or layer.merged or len(adapters) != 1:

@@ -8,8 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from drillyard.engine.base import Choice, Engine
-from drillyard.engine.drafts import Draft, choose
 from drillyard.engine.rows import Row
+from drillyard.engine.sequence_state import SequenceState, choose
 from drillyard.engine.trie import pack_padded
 
 # Generating keeps only keys and values, a small part of what the update keeps for a token.
@@ -31,11 +31,11 @@ class PlainEngine(Engine):
         from_end = [len(rows[choice.row].context) + choice.position - 1 - length for choice in choices]
         return logits_rlv[[choice.row for choice in choices], from_end], list(range(len(choices)))
 
-    def _complete(self, drafts: Sequence[Draft], temperature: float) -> None:
+    def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None:
         for batch in pack_padded([draft.prompt.context for draft in drafts], GENERATED_BUDGETS * self.token_budget):
             self._generate([drafts[index] for index in batch], temperature)
 
-    def _generate(self, drafts: Sequence[Draft], temperature: float) -> None:
+    def _generate(self, drafts: Sequence[SequenceState], temperature: float) -> None:
         """`generate` knows each architecture's cache; the drafts dictate its tokens."""
         ids_rl, mask_rl = self._pad([draft.prompt.context for draft in drafts], "left")
 

@@ -20,7 +20,7 @@ def recomputing() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_pack, lambda remake: remake())
 
 
-def cheap(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """`function(*inputs)`. The inputs should be cheap themselves, or be kept for the backward pass anyway."""
     outputs = function(*inputs)
     if outputs.requires_grad:
@@ -29,16 +29,16 @@ def cheap(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return outputs
 
 
-def mark_cheap_layers(model: Any) -> None:
+def mark_recomputed_layers(model: Any) -> None:
     for module in model.modules():
         if type(module).__name__ in (f"{family}MLP" for family in _FAMILIES):
             module.forward = partial(_gated, module)
         elif type(module).__name__ in (f"{family}RMSNorm" for family in _FAMILIES):
-            module.forward = partial(cheap, partial(type(module).forward, module))
+            module.forward = partial(recomputed, partial(type(module).forward, module))
 
 
 def _gated(mlp: Any, inputs: Tensor) -> Tensor:
-    return mlp.down_proj(cheap(torch.mul, cheap(mlp.act_fn, mlp.gate_proj(inputs)), mlp.up_proj(inputs)))
+    return mlp.down_proj(recomputed(torch.mul, recomputed(mlp.act_fn, mlp.gate_proj(inputs)), mlp.up_proj(inputs)))
 
 
 def _pack(tensor: Tensor) -> Remake:

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drillyard.engine.activation_cache import ActivationCache
 from drillyard.engine.attention import KeyValueCache, enable_tree_attention, forward_nodes
 from drillyard.engine.base import Choice, Engine
-from drillyard.engine.drafts import Draft, choose
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.head import narrowed_head
-from drillyard.engine.linear import streamline_linear
-from drillyard.engine.lora import streamline_lora
-from drillyard.engine.memo import Memo
-from drillyard.engine.recompute import mark_cheap_layers, recomputing
+from drillyard.engine.linear import patch_linear
+from drillyard.engine.lora import patch_lora
+from drillyard.engine.recompute import mark_recomputed_layers, recomputing
 from drillyard.engine.rows import Row
+from drillyard.engine.sequence_state import SequenceState, choose
+from drillyard.engine.shared_prefix import SharedPrefix
 from drillyard.engine.trie import ROOT, Trie, common_prefix, pack_shared, shared_size
-from drillyard.engine.trunk import Trunk
 
 #: For the keys and values that sampling keeps between turns.
 CPU_CACHE_BYTES = 256 * 1024**2
@@ -33,15 +33,15 @@ class TreeEngine(Engine):
     def __init__(self, model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int) -> None:
         super().__init__(model, grammars, stop_ids, token_budget)
         enable_tree_attention(model)
-        self._memo, self._memo_room = Memo(), 0
-        self._trunk: Trunk | None = None
-        streamline_linear(model)
-        mark_cheap_layers(model)
-        streamline_lora(model, self._memo)
+        self._memo, self._memo_room = ActivationCache(), 0
+        self._trunk: SharedPrefix | None = None
+        patch_linear(model)
+        mark_recomputed_layers(model)
+        patch_lora(model, self._memo)
         self.cache_tokens = _cache_tokens(model)
-        self.forget()
+        self.reset_cache()
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         self._trie = Trie()
         self._cache = KeyValueCache()
         self._memo.clear(self._memo_room)
@@ -50,12 +50,12 @@ class TreeEngine(Engine):
     def fixed_weights(self) -> Iterator[None]:
         # Checkpointing is there to save memory, and its second pass through a layer must go as the first did.
         self._memo_room = 0 if self.model.is_activation_checkpointing else self.token_budget
-        self.forget()
+        self.reset_cache()
         try:
             yield
         finally:
             self._memo_room = 0
-            self.forget()
+            self.reset_cache()
 
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:
         return pack_shared([row.needed() for row in rows], self.token_budget)
@@ -68,7 +68,7 @@ class TreeEngine(Engine):
         prefix.add(common_prefix([row.context[:-1] for row in rows]) if rows else ())
         if len(prefix) * (len(batches) - 1) >= MIN_TRUNK_SAVING:
             with self._memo.recalling(prefix.twins(self._trie), self.model.device, last=False):
-                trunk = Trunk(self.model, prefix)
+                trunk = SharedPrefix(self.model, prefix)
             self._trunk = trunk if trunk.has_graph else None
         try:
             yield batches
@@ -76,7 +76,7 @@ class TreeEngine(Engine):
                 self._trunk.backward()
         finally:
             self._trunk = None
-            self.forget()
+            self.reset_cache()
 
     def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:
         trie = Trie()
@@ -94,15 +94,15 @@ class TreeEngine(Engine):
         with recomputing(), self._memo.recalling(trie.twins(self._trie)[first:], self.model.device, last=True):
             return forward_nodes(self.model, trie, range(first, len(trie)), wanted, self._trunk)
 
-    def _complete(self, drafts: Sequence[Draft], temperature: float) -> None:
+    def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None:
         for wave in pack_shared([draft.prompt.context for draft in drafts], self.cache_tokens):
             try:
                 self._complete_wave([drafts[index] for index in wave], temperature)
             except BaseException:
-                self.forget()  # The trie may be ahead of the cache.
+                self.reset_cache()  # The trie may be ahead of the cache.
                 raise
 
-    def _complete_wave(self, drafts: list[Draft], temperature: float) -> None:
+    def _complete_wave(self, drafts: list[SequenceState], temperature: float) -> None:
         self._make_room([draft.prompt.context for draft in drafts])
         # Each draft, its last node that has been computed, and its tokens below that.
         live = [(draft, ROOT, [*draft.prompt.context, *draft.tokens]) for draft in drafts]

@@ -6,12 +6,13 @@ from typing import Any
 
 from drillyard.errors import RefusalError
 from drillyard.lineage.chain import Chain
-from drillyard.lineage.inspector import Finding, Inspector
 from drillyard.lineage.signing import Trust
 from drillyard.lineage.sources import Source
-from drillyard.lineage.statements import PARENT, Account
-from drillyard.registry.promotions import Move
-from drillyard.store.manifest import FileEntry
+from drillyard.lineage.statements import subjects
+from drillyard.lineage.verifier import AuditFinding, Verifier
+from drillyard.records.manifest import FileEntry
+from drillyard.records.promotion import Move
+from drillyard.records.provenance import PARENT, Provenance
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Node:
 class Audit:
     model_uri: str
     aliases: list[str]
-    findings: list[Finding]
+    findings: list[AuditFinding]
     tree: Node
     files: dict[str, FileEntry]
 
@@ -52,103 +53,103 @@ class Audit:
 
 
 def audit(source: Source, trust: Trust) -> Audit:
-    entry, inspector = source.entry, Inspector(source, trust)
-    chain = Chain(inspector)
+    entry, verifier = source.entry, Verifier(source, trust)
+    chain = Chain(verifier)
     chain.check_version()
     moves = _check_log(chain)
     ours = [move for move in moves if move.version == entry.number]
     decisions = chain.check_decisions(moves)
     for move in ours:
         if move.kind == "force":
-            inspector.warn("forced", f"{move.by} made it champion at {move.at} without the gate: {move.reasons[0]}")
+            verifier.warn("forced", f"{move.by} made it champion at {move.at} without the gate: {move.reasons[0]}")
     if entry.weights_removed:
-        report = inspector.fault if ours else inspector.warn
+        report = verifier.fault if ours else verifier.warn
         report("unverified", f"Its weights were not hashed: clean-up removed them at {entry.weights_removed}.")
-    _check_alias(inspector, moves)
+    _check_alias(verifier, moves)
     aliases = sorted(alias for alias, number in entry.aliases.items() if number == entry.number)
     title = entry.uri + "".join(f" @{alias}" for alias in aliases)
     branches = [*(_node(chain, key) for key in decisions), *_generations(chain)]
-    return Audit(entry.uri, aliases, inspector.findings, Node(title, not inspector.errors, branches), inspector.read)
+    return Audit(entry.uri, aliases, verifier.findings, Node(title, not verifier.errors, branches), verifier.read)
 
 
 def _check_log(chain: Chain) -> list[Move]:
-    inspector, entry = chain.inspector, chain.inspector.source.entry
+    verifier, entry = chain.verifier, chain.verifier.source.entry
     # The registry remembers how long the log has been, which shows the loss of its last entries.
     known = int(entry.settled) if entry.settled and entry.settled.isdecimal() and len(entry.settled) < 7 else 0
     moves: list[Move] = []
-    for number in range(1, max(known, len(inspector.source.places(f"store/{entry.log}"))) + 1):
+    for number in range(1, max(known, len(verifier.source.places(f"store/{entry.log}"))) + 1):
         key = f"{entry.log}/{number:08}.json"
-        if (move := inspector.unpinned(Move, key)) is None:
+        if (move := verifier.unpinned(Move, key)) is None:
             continue
-        account = inspector.account(move.statement or "")
-        if account and move.statement and move.version != entry.number:
+        provenance = verifier.provenance(move.statement or "")
+        if provenance and move.statement and move.version != entry.number:
             chain.check_signature(move.statement, strict=False)
-        attested = account and (account.model, account.move) == (
+        attested = provenance and (provenance.model, provenance.move) == (
             entry.name,
             move.model_copy(update={"statement": None}),
         )
         before = moves[-1].statement if moves and moves[-1].number == number - 1 else move.follows
         if not attested or (move.number, move.follows) != (number, before):
-            inspector.fault("history", f"{inspector.locate(key)} is not the move that a statement records there.")
+            verifier.fault("history", f"{verifier.locate(key)} is not the move that a statement records there.")
         moves.append(move)
     return moves
 
 
-def _check_alias(inspector: Inspector, moves: list[Move]) -> None:
-    entry, last = inspector.source.entry, moves[-1] if moves else None
+def _check_alias(verifier: Verifier, moves: list[Move]) -> None:
+    entry, last = verifier.source.entry, moves[-1] if moves else None
     alias, logged = entry.aliases.get("champion"), last.version if last else None
     if alias == logged:
         return
     if last and alias == last.previous and entry.settled != str(last.number):
         message = f"The move to version {logged} has not reached the alias yet. `drillyard promote` finishes it."
-        inspector.warn("alias", message)
+        verifier.warn("alias", message)
         return
     named = {None: "no version"} | {number: f"version {number}" for number in (alias, logged) if number}
     message = (
         f"The champion alias was moved outside Drillyard: it is on {named[alias]}, "
         f"and the promotion log names {named[logged]}."
     )
-    (inspector.fault if entry.number in (alias, logged) else inspector.warn)("alias", message)
+    (verifier.fault if entry.number in (alias, logged) else verifier.warn)("alias", message)
 
 
 def _generations(chain: Chain) -> Iterator[Node]:
     """Side by side, since a long line would not fit a terminal if each were nested in the last."""
-    inspector = chain.inspector
-    key, title = inspector.source.entry.statement, "made by"
+    verifier = chain.verifier
+    key, title = verifier.source.entry.statement, "made by"
     while key:
-        if (head := inspector.account(key)) is None:
+        if (head := verifier.provenance(key)) is None:
             yield _node(chain, key)
             return
         steps = [key, *(link for name, link in reversed(head.follows.items()) if name != PARENT)]
         nodes = [_node(chain, step) for step in steps]
         tools = f"Drillyard {head.toolchain.drillyard} {_short(head.toolchain.commit or '')}".rstrip()
         yield Node(f"{title} run {head.run_id}, {tools}", all(node.sound for node in nodes), nodes)
-        train = inspector.account(head.follows["train"]) if "train" in head.follows else None
+        train = verifier.provenance(head.follows["train"]) if "train" in head.follows else None
         title = f"continued from version {train.parent.version if train and train.parent else '?'},"
         key = head.follows.get(PARENT)
 
 
 def _node(chain: Chain, key: str) -> Node:
-    if (account := chain.inspector.account(key)) is None:
+    if (provenance := chain.verifier.provenance(key)) is None:
         return Node(f"{key}: unreadable", False)
-    envelope = chain.inspector.envelopes[key]
+    envelope = chain.verifier.envelopes[key]
     signature = f"signed by {envelope.signer[:8]}" if envelope.signer else "signed" if envelope.signed else "unsigned"
-    if move := account.move:
+    if move := provenance.move:
         return Node(f"move {move.number}: {move.kind} by {move.by} at {move.at}, {signature}", chain.sound[key])
-    digest = f", {account.results[0].digest[:12]}" if account.results else ""
-    label = f"{account.step}: {_files(len(account.subjects))}{digest}, {signature}"
-    return Node(label, chain.sound[key], list(map(Node, _origins(account))))
+    digest = f", {provenance.result.digest[:12]}" if provenance.results else ""
+    label = f"{provenance.step}: {_files(len(subjects(provenance)))}{digest}, {signature}"
+    return Node(label, chain.sound[key], list(map(Node, _origins(provenance))))
 
 
-def _origins(account: Account) -> Iterator[str]:
-    if account.base:
-        yield f"base model {account.base.source} at {account.base.revision[:12]}: {_files(len(account.base_files))}"
-    if adapter := account.base and account.base.adapter:
+def _origins(provenance: Provenance) -> Iterator[str]:
+    if base := provenance.base:
+        yield f"base model {base.source} at {base.revision[:12]}: {_files(len(provenance.base_files))}"
+    if adapter := provenance.base and provenance.base.adapter:
         files = adapter.archive.files if adapter.archive else {}
         yield f"adapter {adapter.source} at {adapter.revision[:12]}: {_files(len(files))}"
-    if account.step == "scenarios":
-        count = len(account.source) + sum(len(manifest.files) for manifest in account.inputs)
-        yield f"environment {account.env_name}: {_files(count)} of source"
+    if provenance.step == "scenarios":
+        count = len(provenance.source) + sum(len(manifest.files) for manifest in provenance.inputs)
+        yield f"environment {provenance.env_name}: {_files(count)} of source"
 
 
 def _files(count: int) -> str:

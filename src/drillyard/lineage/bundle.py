@@ -7,20 +7,15 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from drillyard.errors import InputError, RefusalError, ServiceError
-from drillyard.lineage.sources import Entry, Source
-from drillyard.models.base import PinnedBase
+from drillyard.lineage.sources import Source
 from drillyard.progress import progress
+from drillyard.records.manifest import FileEntry
+from drillyard.records.plan import PinnedBase
+from drillyard.records.provenance import BundleIndex
 from drillyard.store.backend import CHUNK_BYTES
-from drillyard.store.manifest import FileEntry, Record
 
 INDEX = "bundle.json"
 MAX_INDEX_BYTES = 64 * 1024**2
-
-
-class Index(Record):
-    entry: Entry
-    #: Places whose bytes are held once, at another place.
-    same_as: dict[str, str]
 
 
 def write_bundle(source: Source, files: Mapping[str, FileEntry], path: Path) -> None:
@@ -35,7 +30,7 @@ def write_bundle(source: Source, files: Mapping[str, FileEntry], path: Path) -> 
     draft = path.with_name(f"{path.name}.partial")
     try:
         with ZipFile(draft, "w") as bundle, progress("export", len(places) - len(same_as)) as advance:
-            bundle.writestr(INDEX, Index(entry=source.entry, same_as=same_as).encode())
+            bundle.writestr(INDEX, BundleIndex(entry=source.entry, same_as=same_as).encode())
             for place in (place for place in places if place not in same_as):
                 if FileEntry.of_chunks(_copied(source, place, bundle)) != files[place]:
                     raise RefusalError(f"{source.locate(place)} changed during the export.")
@@ -60,7 +55,7 @@ class BundleSource:
         try:
             self._zip = ZipFile(path)
             with self._zip.open(INDEX) as file:
-                index = Index.decode(file.read(MAX_INDEX_BYTES), path)
+                index = BundleIndex.decode(file.read(MAX_INDEX_BYTES), path)
         except (BadZipFile, KeyError, OSError, RuntimeError, ServiceError, zlib.error) as error:
             raise InputError(
                 f"{path} is neither a model URI nor a whole bundle. Write models:/NAME/VERSION or "

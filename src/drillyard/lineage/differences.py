@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from drillyard.lineage.dossier import Dossier
-from drillyard.lineage.statements import Account
+from drillyard.lineage.metadata import VersionMetadata
 from drillyard.recipe.section import dotted
+from drillyard.records.provenance import Provenance
+from drillyard.records.scenarios import HELDOUT
+from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
 from drillyard.stats.intervals import Interval, paired_difference
-from drillyard.steps.scenarios import HELDOUT
-from drillyard.steps.scoreboard import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
 
 
 class Change(BaseModel):
@@ -41,7 +41,7 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]
     return [Change(key=k, before=left.get(k), after=right.get(k)) for k in left | right if left.get(k) != right.get(k)]
 
 
-def compare_versions(before: Dossier, after: Dossier) -> VersionComparison:
+def compare_versions(before: VersionMetadata, after: VersionMetadata) -> VersionComparison:
     left, right = _scores(before), _scores(after)
     gain = None
     if _conditions(before) == _conditions(after):
@@ -58,16 +58,16 @@ def compare_versions(before: Dossier, after: Dossier) -> VersionComparison:
     )
 
 
-def recorded_tools(train: Account) -> dict[str, Any]:
+def recorded_tools(train: Provenance) -> dict[str, Any]:
     """With the machine that computed the weights, which is not that of a run that reused them."""
-    machine = train.results[0].origin or train.toolchain.machine
+    machine = train.result.origin or train.toolchain.machine
     return train.toolchain.model_dump() | {"machine": machine.model_dump()}
 
 
-def _data(dossier: Dossier) -> dict[str, Any]:
-    train, sets = dossier.steps["train"], dossier.steps["scenarios"].results[0]
+def _data(metadata: VersionMetadata) -> dict[str, Any]:
+    train, sets = metadata.steps["train"], metadata.steps["scenarios"].result
     described = {
-        name.removesuffix(".parquet"): f"{len(dossier.scenarios(name))} scenarios, {entry.sha256[:12]}"
+        name.removesuffix(".parquet"): f"{len(metadata.scenarios(name))} scenarios, {entry.sha256[:12]}"
         for name, entry in sets.files.items()
         if name.endswith(".parquet")
     }
@@ -77,14 +77,14 @@ def _data(dossier: Dossier) -> dict[str, Any]:
     }
 
 
-def _code(dossier: Dossier) -> dict[str, Any]:
-    scenarios = dossier.steps["scenarios"]
+def _code(metadata: VersionMetadata) -> dict[str, Any]:
+    scenarios = metadata.steps["scenarios"]
     own = {name: entry.sha256 for manifest in scenarios.inputs for name, entry in manifest.files.items()}
-    return recorded_tools(dossier.steps["train"]) | {"environment": scenarios.source | own}
+    return recorded_tools(metadata.steps["train"]) | {"environment": scenarios.source | own}
 
 
-def _scores(dossier: Dossier) -> dict[str, Interval]:
-    board = dossier.load(Scoreboard, "publish", SCORES)
+def _scores(metadata: VersionMetadata) -> dict[str, Interval]:
+    board = metadata.load(Scoreboard, "publish", SCORES)
     merged = board.heldout[board.subject]
     scores: dict[str, Interval] = {f"held-out {n}": score for n, score in board.heldout.items() if is_headline(n)}
     for groups in (merged.by_difficulty, merged.by_role):
@@ -94,7 +94,7 @@ def _scores(dossier: Dossier) -> dict[str, Interval]:
     return scores
 
 
-def _conditions(dossier: Dossier) -> list[Any]:
-    publish = dossier.steps["publish"].results[0]
-    player = {key: value for key, value in publish.inputs["players"][0][1].items() if key != "weights"}
-    return [publish.inputs["env"], dossier.steps["scenarios"].results[0].digest_under(HELDOUT), player]
+def _conditions(metadata: VersionMetadata) -> list[Any]:
+    publish = metadata.steps["publish"].result
+    player = {key: value for key, value in dict(publish.inputs["players"])["merged"].items() if key != "weights"}
+    return [publish.inputs["env"], metadata.steps["scenarios"].result.digest_under(HELDOUT), player]

@@ -6,39 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from drillyard.errors import DrillyardError, redact
-from drillyard.models.base import PinnedBase, base_folder
-from drillyard.registry.promotions import SETTLED_TAG, PromotionLog
-from drillyard.steps.context import Workspace
+from drillyard.models.base import base_folder
+from drillyard.records.plan import PinnedBase
+from drillyard.records.promotion import SETTLED_TAG, log_folder
+from drillyard.records.provenance import RegistryEntry
 from drillyard.store.local import LocalBackend
-from drillyard.store.manifest import Record
+from drillyard.workspace import Workspace
 
 if TYPE_CHECKING:
     from drillyard.registry.artifacts import Artifacts
     from drillyard.registry.versions import Version
 
 
-class Entry(Record):
-    """What the registry says about a version."""
-
-    name: str
-    number: int
-    digest: str
-    run_id: str
-    statement: str | None
-    decision: str | None
-    weights_removed: str | None
-    aliases: dict[str, int]
-    #: The number of the last move that the aliases have followed, and the folder of the promotion log.
-    settled: str | None
-    log: str
-
-    @property
-    def uri(self) -> str:
-        return f"models:/{self.name}/{self.number}"
-
-
 class Source(Protocol):
-    entry: Entry
+    entry: RegistryEntry
 
     def stream(self, place: str) -> Iterator[bytes]:
         """Raises FileNotFoundError."""
@@ -59,11 +40,11 @@ class LiveSource:
         self._registry, self._store = workspace.registry, workspace.store.backend
         self._version = self._registry.artifacts(version)
         self._bases: dict[str, LocalBackend] = {}
-        self.entry = Entry(
+        self.entry = RegistryEntry(
             **{key: value for key, value in vars(version).items() if key != "source"},
             settled=self._registry.model_tag(version.name, SETTLED_TAG),
             aliases=self._registry.aliases(version.name),
-            log=PromotionLog(workspace.store, self._registry, version.name).folder,
+            log=log_folder(version.name, self._registry.created_at(version.name)),
         )
 
     def stream(self, place: str) -> Iterator[bytes]:

@@ -9,40 +9,27 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Self
 
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel, ConfigDict
 
 import drillyard
+from drillyard.context.code import code_identity
 from drillyard.envs import Environment
 from drillyard.envs.user_code import source_files
-from drillyard.store.manifest import FileEntry
-from drillyard.store.origin import Origin
+from drillyard.records.manifest import FileEntry
+from drillyard.records.origin import Origin
+from drillyard.records.provenance import Toolchain
 
 
-class Toolchain(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    drillyard: str
-    #: With `-dirty` after it if the source had uncommitted changes.
-    commit: str | None
-    #: The digest of Drillyard's source and the libraries that shape results.
-    code: str
-    python: str
-    packages: dict[str, str]
-    machine: Origin
-
-    @classmethod
-    def here(cls, code: str) -> Self:
-        return cls(
-            drillyard=drillyard.__version__,
-            commit=os.environ.get("DRILLYARD_COMMIT") or _commit(),
-            code=code,
-            python=platform.python_version(),
-            packages=_packages(),
-            machine=Origin.here(),
-        )
+def current_toolchain() -> Toolchain:
+    return Toolchain(
+        drillyard=drillyard.__version__,
+        commit=os.environ.get("DRILLYARD_COMMIT") or _commit(),
+        code=code_identity(),
+        python=platform.python_version(),
+        packages=_packages(),
+        machine=Origin.here(),
+    )
 
 
 def installed_source(env: Environment, store: Path) -> dict[str, str]:

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 from tempfile import mkdtemp
 
-from drillyard.dialect.template import PLAIN_TEXT
 from drillyard.models.files import OWN_ADAPTER, TOKENIZER_FILES, adapter_files, folder_files, link_files, read_settings
+from drillyard.rendering.template import PLAIN_TEXT
 
 _TEMPLATE = "chat_template.jinja"
 

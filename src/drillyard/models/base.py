@@ -2,9 +2,6 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Literal
-
-from pydantic import BaseModel, ConfigDict
 
 from drillyard.errors import InputError
 from drillyard.models.files import (
@@ -19,36 +16,11 @@ from drillyard.models.files import (
 from drillyard.models.hub import hub_adapter, hub_folder
 from drillyard.models.sources import Source, find_sources
 from drillyard.recipe.settings import ModelSettings
-from drillyard.store import Manifest, Store
-from drillyard.store.manifest import digest_files
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import digest_files
+from drillyard.records.plan import PinnedBase
+from drillyard.store import Store
 from drillyard.store.store import key_for
-
-_ARCHIVE = "base"
-
-
-class PinnedBase(BaseModel):
-    """`revision` is a commit of the Hub, or the digest of a folder's files."""
-
-    model_config = ConfigDict(frozen=True)
-
-    kind: Literal["hub", "folder", "s3"]
-    source: str
-    revision: str
-    #: The store's copy, after which nothing reads `source` again.
-    archive: Manifest | None = None
-    #: The user's own adapter for this base, which training starts from.
-    adapter: "PinnedBase | None" = None
-    #: The recipe named a 4-bit copy of this base.
-    four_bit: bool = False
-
-    @property
-    def archives(self) -> list[Manifest]:
-        return [pinned.archive for pinned in (self, self.adapter) if pinned and pinned.archive]
-
-    @property
-    def start_identity(self) -> str:
-        """Tells the weights that training starts from, adapter included, from all others."""
-        return f"{self.revision}+{self.adapter.revision}" if self.adapter else self.revision
 
 
 def pin_base(settings: ModelSettings, store: Store | None = None) -> PinnedBase:
@@ -100,7 +72,7 @@ def _archived_alone(settings: ModelSettings, store: Store) -> bool:
     """Whether the recipe names a commit that the store holds, with no adapter beside it. The Hub is then not asked."""
     if Path(settings.base).is_absolute() or "://" in settings.base:
         return False
-    base, adapter = (store.find(_ARCHIVE, key_for({part: settings.revision})) for part in ("revision", "adapter"))
+    base, adapter = (store.find(Kind.BASE, key_for({part: settings.revision})) for part in ("revision", "adapter"))
     return base is not None and adapter is None
 
 
@@ -108,7 +80,7 @@ def _archived(base: PinnedBase, store: Store, folder: Path | None = None) -> Pin
     def link(target: Path) -> None:
         link_files(folder or base_folder(base), target)
 
-    return base.model_copy(update={"archive": store.produce(_ARCHIVE, {"revision": base.revision}, link)})
+    return base.model_copy(update={"archive": store.produce(Kind.BASE, {"revision": base.revision}, link)})
 
 
 def _pin_adapter(source: Source, store: Store | None) -> PinnedBase:
@@ -116,5 +88,5 @@ def _pin_adapter(source: Source, store: Store | None) -> PinnedBase:
     if ADAPTER_WEIGHTS not in (names := adapter_files(folder)):
         raise InputError(f"The adapter {source.name} has no {ADAPTER_WEIGHTS}. Save it again with save_pretrained().")
     revision = source.commit or folder_digest(folder, names)
-    archive = store and store.produce(_ARCHIVE, {"adapter": revision}, lambda to: link_files(folder, to, names))
+    archive = store and store.produce(Kind.BASE, {"adapter": revision}, lambda to: link_files(folder, to, names))
     return PinnedBase(kind=source.kind, source=source.name, revision=revision, archive=archive)

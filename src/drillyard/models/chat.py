@@ -10,17 +10,17 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from drillyard.dialect.architecture import context_limit
-from drillyard.dialect.errors import DialectError
-from drillyard.dialect.speech import Dialect
-from drillyard.dialect.template import Template
-from drillyard.dialect.templated import as_templated, looks_templated
 from drillyard.engine.rows import Row
 from drillyard.envs import Message, Turn
 from drillyard.envs.protocol import Tool
 from drillyard.errors import InputError
 from drillyard.models.pretrained import read_config
 from drillyard.recipe.decoding import DecodingSettings
+from drillyard.rendering.architecture import context_limit
+from drillyard.rendering.errors import RenderError
+from drillyard.rendering.renderer import Renderer
+from drillyard.rendering.template import Template
+from drillyard.rendering.templated import as_templated, looks_templated
 from drillyard.rollout.trajectory import Answer
 
 
@@ -33,7 +33,7 @@ class Chat:
         #: Every id that ends a turn; the template's own comes first.
         self.stop_ids = _stop_ids(self.tokenizer, folder)
         self._folder = folder
-        self._dialect = Dialect(
+        self._renderer = Renderer(
             self.tokenizer,
             self.stop_ids,
             reasoning_tokens=decoding.reasoning_tokens,
@@ -41,7 +41,7 @@ class Chat:
             today=decoding.date or _judged_date(folder),
         )
         #: What reasoning can add to train.max_new_tokens.
-        self.preamble_tokens = self._dialect.preamble_tokens
+        self.preamble_tokens = self._renderer.preamble_tokens
 
     @cached_property
     def context_limit(self) -> int | None:
@@ -57,7 +57,7 @@ class Chat:
         """The turn's tokens. They extend those of an earlier turn wherever the template leaves that as it was."""
         before = earlier.context + earlier.sampled if earlier else ()
         with _as_input_error():
-            return self._dialect.context(
+            return self._renderer.context(
                 turn.messages, _listed(turn.tools), before, prefill=turn.prefill, from_text=turn.from_text
             )
 
@@ -65,11 +65,11 @@ class Chat:
         return len(self.prompt(turn))
 
     def prompt_text(self, turn: Turn) -> str:
-        return self._dialect.template.decode(self.prompt(turn))
+        return self._renderer.template.decode(self.prompt(turn))
 
     def wraps_twice(self, turn: Turn) -> bool:
         """Whether the turn's text holds another model's template, inside which it will get this one's."""
-        text, template = str(turn.messages[-1].get("content")), self._dialect.template
+        text, template = str(turn.messages[-1].get("content")), self._renderer.template
         return turn.from_text and not template.is_plain and looks_templated(text) and not as_templated(template, text)
 
     def probe(self, text: str) -> Row:
@@ -91,18 +91,18 @@ class Chat:
 
     def grammar(self, turn: Turn, *, constrained: bool) -> str | None:
         with _as_input_error():
-            return self._dialect.grammar(turn.schema if constrained else None, _listed(turn.tools))
+            return self._renderer.grammar(turn.schema if constrained else None, _listed(turn.tools))
 
     def answer(self, turn: Turn, row: Row) -> Answer:
-        reading = self._dialect.read(row.sampled, _listed(turn.tools))
+        reading = self._renderer.read(row.sampled, _listed(turn.tools))
         return Answer(reading.action, row, reading.reasoning)
 
     def text(self, row: Row) -> str:
         """All that the model wrote, as it wrote it."""
-        return self._dialect.template.decode(row.sampled[:-1] if row.finished else row.sampled)
+        return self._renderer.template.decode(row.sampled[:-1] if row.finished else row.sampled)
 
     def demonstration(self, turn: Turn, answer: str) -> Row:
-        thought, action = self._dialect.write(answer, _listed(turn.tools))
+        thought, action = self._renderer.write(answer, _listed(turn.tools))
         return Row(self.prompt(turn) + thought, action)
 
 
@@ -114,7 +114,7 @@ def _listed(tools: Sequence[Tool]) -> list[dict[str, Any]]:
 def _as_input_error() -> Iterator[None]:
     try:
         yield
-    except DialectError as error:
+    except RenderError as error:
         raise InputError(str(error)) from error
 
 

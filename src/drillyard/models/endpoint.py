@@ -11,10 +11,10 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
-from drillyard.dialect.messages import normalise
-from drillyard.dialect.templated import looks_templated
 from drillyard.envs import Turn
 from drillyard.errors import InputError, ServiceError, suggest
+from drillyard.rendering.messages import normalise
+from drillyard.rendering.templated import looks_templated
 from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.errors import InputError
-from drillyard.store.manifest import FileEntry, digest_files
+from drillyard.records.manifest import FileEntry, digest_files
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 #: Where an assembled folder keeps the adapter that the user brought.

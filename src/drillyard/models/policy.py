@@ -48,7 +48,9 @@ class ModelPolicy:
     ) -> list[Trajectory]:
         """As many episodes at once as can keep their conversations in the engine's cache, going by the first few."""
         first = play(env, self, scenarios[:FIRST_BATCH], seed=seed, watch=watch)
-        later_turns = [exchange.answer.row for one in first for exchange in one.exchanges[1:] if exchange.answer.row]
+        later_turns = [
+            transition.answer.row for one in first for transition in one.transitions[1:] if transition.answer.row
+        ]
         longest = max((len(row.context) + len(row.sampled) for row in later_turns), default=0)
         size = min(LARGEST_BATCH, max(FIRST_BATCH, self.engine.cache_tokens // longest)) if longest else LARGEST_BATCH
         return first + play(env, self, scenarios[FIRST_BATCH:], seed=seed, batch_size=size, watch=watch)
@@ -80,5 +82,5 @@ class ModelPolicy:
 
 
 def _last_row(request: Request) -> Row | None:
-    own = (exchange for exchange in reversed(request.history) if exchange.turn.seat == request.turn.seat)
-    return next((exchange.answer.row for exchange in own), None)
+    own = (transition for transition in reversed(request.history) if transition.turn.seat == request.turn.seat)
+    return next((transition.answer.row for transition in own), None)

@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
-from drillyard.dialect.architecture import model_class
 from drillyard.errors import InputError
+from drillyard.rendering.architecture import model_class
 
 
 @dataclass(frozen=True)

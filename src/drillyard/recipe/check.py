@@ -42,11 +42,13 @@ FindingName = Literal[
 
 class CheckSettings(Section):
     scenarios: Whole = Field(200, ge=16, le=100_000)
+    """The number of training scenarios that scripted policies play in the reward check."""
     margin: Real = Field(0.5, gt=0, le=1)
-    #: About how many turns the check plays; by default, fewer in an environment that waits on the network.
+    """The least gain of the expert over a blind policy, as a share of its gain over random play."""
     turns: Annotated[Whole, Field(ge=1, le=100_000_000)] | None = None
-    #: The reason for each `finding` or `finding/role` that shall not stop the run.
+    """Roughly how many turns the reward check plays. By default, it plays fewer in a remote environment."""
     waive: dict[str, str] = {}
+    """Findings that shall not stop the run, written as `finding: reason` or `finding/role: reason`."""
 
     @field_validator("waive", mode="before")
     @classmethod

@@ -12,17 +12,22 @@ Confidence = Annotated[Real, Field(ge=0.5, lt=1)]
 
 
 class Guardrail(Section):
-    #: `return`, `invalid_rate`, `ran_out_rate`, `unscored_rate`, one of the environment's metrics, or a reward part.
     metric: str = Field("return", min_length=1)
+    """`return`, `invalid_rate`, `ran_out_rate`, `unscored_rate`, a metric of the environment, or a reward part."""
     set: Literal["heldout", "episodes"] = "heldout"
+    """Whether the metric is taken on held-out scenarios or over whole episodes."""
     each: Literal["difficulty", "role"] | None = None
+    """The limits hold for each difficulty or each role separately."""
     at_least: Real | None = None
+    """The lowest value that the metric may have."""
     at_most: Real | None = None
-    #: Beside the champion, or the base model while there is none.
+    """The highest value that the metric may have."""
     max_drop: Allowance | None = None
+    """How far the metric may lie below the champion's, or the base model's while there is no champion."""
     max_rise: Allowance | None = None
-    #: If set, the whole interval must keep the limits, and not just the mean.
+    """How far the metric may lie above the champion's, or the base model's while there is no champion."""
     confidence: Confidence | None = None
+    """If set, the whole interval at this level must keep the limits, and not just the mean."""
 
     @model_validator(mode="after")
     def _can_fail_and_hold(self) -> Self:
@@ -35,20 +40,26 @@ class Guardrail(Section):
 
 class RegressionSettings(Section):
     scenarios: Whole = Field(100, ge=0, le=100_000)
+    """The size of the frozen regression set. With 0, there is none."""
     max_drop: Allowance = 0.0
-    #: Another label freezes a new set.
+    """The drop in return on the regression set that is tolerated."""
     label: str = "default"
+    """The name of the regression set. Another label freezes a new set."""
 
 
 class PromoteSettings(Section):
     automatic: bool = True
+    """Whether a version that passes the gate becomes champion at once. If not, it waits for `drillyard promote`."""
     confidence: Confidence = 0.99
-    #: In units of the return; None takes a small share of the returns' spread.
+    """The confidence level of the intervals that must show a gain."""
     min_gain: Allowance | None = None
+    """The least gain in return that counts. By default, it is 2% of the returns' standard deviation."""
     min_scenarios: Whole = Field(100, ge=2)
-    #: None draws as many as scenarios.heldout.
+    """The fewest held-out scenarios that the gate judges by. With fewer, it declines."""
     confirm_scenarios: Annotated[Whole, Field(ge=0, le=1_000_000)] | None = None
+    """The number of fresh scenarios that confirm a winner. By default, as many as are held out; 0 for none."""
     guardrails: tuple[Guardrail, ...] = ()
+    """Limits on metrics that a winner must keep."""
     regression: RegressionSettings = RegressionSettings()
 
     @property

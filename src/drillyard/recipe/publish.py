@@ -12,9 +12,13 @@ _HUB_REPO = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)
 
 class PublishSettings(Section):
     dtype: Literal["bfloat16", "float16"] = "bfloat16"
+    """The number format of the merged model's weights."""
     tolerance: Real = Field(0.25, gt=0, lt=0.5)
+    """How far the merged model may be from the trained one, as a share of what training changed."""
     hub_repo: str | None = None
+    """A repository on the Hugging Face Hub that each version is pushed to."""
     hub_private: bool = True
+    """Whether `publish.hub_repo` must be private."""
 
     @field_validator("hub_repo")
     @classmethod

@@ -1,10 +1,8 @@
 """The JSON Schema of a recipe, for editors."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
 from drillyard.recipe.settings import Recipe
@@ -15,10 +13,6 @@ JsonSchema = dict[str, Any]
 def recipe_schema(options: Mapping[str, type[BaseModel]]) -> JsonSchema:
     """`options` holds the model of `env.options` for each `env.id` that is known by name."""
     schema = _whole(Recipe)
-    meanings = yaml.safe_load(Path(__file__).with_name("meanings.yaml").read_bytes())
-    for key, setting in settings_of(schema):
-        if key in meanings:
-            setting["description"] = meanings[key]
     env = schema["properties"]["env"]
     env["properties"]["id"]["examples"] = list(options)
     env["allOf"] = [

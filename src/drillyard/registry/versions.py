@@ -9,20 +9,22 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from drillyard.errors import InputError, RefusalError, suggest
+from drillyard.records.manifest import FileEntry, describe_folder, digest_files
+from drillyard.records.merge import MODEL
+from drillyard.records.promotion import DECISION_TAG
 from drillyard.registry.artifacts import Artifacts
 from drillyard.registry.connection import Connection
-from drillyard.registry.packaging import MODEL_FOLDER, write_wrapper
-from drillyard.store.manifest import FileEntry, describe_folder, digest_files
 
 # isort: split
 from mlflow.exceptions import MlflowException
 
 DIGEST_TAG = "drillyard.digest"
 STATEMENT_TAG = "drillyard.statement"
-DECISION_TAG = "drillyard.decision"
 WEIGHTS_REMOVED_TAG = "drillyard.weights_removed"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(/(?P<number>\d{1,9})|@(?P<alias>[\w-]+))")
 
+#: Given an empty folder and a run's id, writes the files that make the model an MLflow model.
+Wrap = Callable[[Path, str], None]
 #: Given every file of a new version, stores a statement about them and returns its key.
 Attest = Callable[[dict[str, FileEntry]], str]
 
@@ -56,11 +58,13 @@ class Registry:
         self._client = connection.client
         self._downloads: list[TemporaryDirectory[str]] = []
 
-    def register(self, name: str, digest: str, run_id: str, folder: Callable[[], Path], attest: Attest) -> Version:
+    def register(
+        self, name: str, digest: str, run_id: str, *, folder: Callable[[], Path], wrap: Wrap, attest: Attest
+    ) -> Version:
         """Find or create by digest. The version exists only once every file has arrived."""
         with self.connection.errors():
             if (version := self._with_digest(name, digest)) is None:
-                source, files = self._upload(run_id, folder(), digest)
+                source, files = self._upload(run_id, folder(), digest, wrap)
                 tags = {DIGEST_TAG: digest, STATEMENT_TAG: attest(files)}
                 self._create_model(name)
                 version = _version(self._client.create_model_version(name, source, run_id, tags))
@@ -149,10 +153,10 @@ class Registry:
         """The version's Hugging Face folder on this machine; a download lasts as long as the registry object."""
         version.require_weights()
         artifacts = self.artifacts(version)
-        if not artifacts.names(MODEL_FOLDER):
-            raise InputError(f"{version.uri} holds no {MODEL_FOLDER}/ folder, so Drillyard cannot play it.")
+        if not artifacts.names(MODEL):
+            raise InputError(f"{version.uri} holds no {MODEL}/ folder, so Drillyard cannot play it.")
         self._downloads.append(artifacts.scratch())
-        folder = artifacts.download(MODEL_FOLDER, Path(self._downloads[-1].name))
+        folder = artifacts.download(MODEL, Path(self._downloads[-1].name))
         # Plays are stored under the digest, and a weakened champion would be easy to beat.
         if version.statement and model_digest(describe_folder(folder)) != version.digest:
             raise RefusalError(f"The files of {version.uri} have changed. `drillyard audit {version.uri}` names them.")
@@ -172,12 +176,12 @@ class Registry:
         whole = (version for version in map(_version, found) if not version.weights_removed)
         return min(whole, key=lambda version: version.number, default=None)
 
-    def _upload(self, run_id: str, folder: Path, digest: str) -> tuple[str, dict[str, FileEntry]]:
-        files = {f"{MODEL_FOLDER}/{name}": entry for name, entry in describe_folder(folder).items()}
+    def _upload(self, run_id: str, folder: Path, digest: str, wrap: Wrap) -> tuple[str, dict[str, FileEntry]]:
+        files = {f"{MODEL}/{name}": entry for name, entry in describe_folder(folder).items()}
         place = f"models/{digest[:12]}"
-        self._client.log_artifacts(run_id, str(folder), f"{place}/{MODEL_FOLDER}")
+        self._client.log_artifacts(run_id, str(folder), f"{place}/{MODEL}")
         with TemporaryDirectory() as wrapper:
-            write_wrapper(Path(wrapper), run_id)
+            wrap(Path(wrapper), run_id)
             self._client.log_artifacts(run_id, wrapper, place)
             files |= describe_folder(Path(wrapper))
         return f"{self._client.get_run(run_id).info.artifact_uri}/{place}", files

@@ -13,7 +13,7 @@ MAX_TEXT_CHARACTERS = 1500
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Headline:
     tone: Literal["good", "neutral", "bad"]
     sentence: str
     reasons: Sequence[str] = ()
@@ -24,7 +24,7 @@ class Page:
     """A step that did not run leaves its part empty. The template reads the steps' own records."""
 
     name: str
-    verdict: Verdict
+    verdict: Headline
     check: Any
     steps: Sequence[Mapping[str, float]]
     board: Any

@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from drillyard.envs import Environment, Outcome, Scenario
 from drillyard.errors import InputError
 from drillyard.rollout.policy import Policy, Request
-from drillyard.rollout.table import Table
+from drillyard.rollout.runner import EpisodeRunner
 from drillyard.rollout.trajectory import Trajectory
 from drillyard.seeds import derive_seed
 
 #: Called after each round of turns with the episodes that moved, and how many of them ended.
-Watcher = Callable[[Sequence[Table], int], None]
+Watcher = Callable[[Sequence[EpisodeRunner], int], None]
 
 
 class RewardError(InputError):
@@ -51,25 +51,25 @@ def _play_batch(
 ) -> list[Trajectory]:
     with ExitStack() as cleanup:
 
-        def open_table(job: tuple[Scenario, int]) -> Table:
+        def open_table(job: tuple[Scenario, int]) -> EpisodeRunner:
             episode = env.start(job[0])
             cleanup.callback(episode.close)
-            return Table(env, *job, episode, every_seat)
+            return EpisodeRunner(env, *job, episode, every_seat)
 
         with ThreadPoolExecutor(len(jobs)) as threads:
             each = threads.map if env.blocking else map
-            tables = list(each(open_table, jobs))
-            while live := [table for table in tables if table.turn is not None]:
-                answers = policy.answer([_request(table, seed) for table in live])
-                list(each(Table.advance, live, answers))
+            runners = list(each(open_table, jobs))
+            while live := [runner for runner in runners if runner.turn is not None]:
+                answers = policy.answer([_request(runner, seed) for runner in live])
+                list(each(EpisodeRunner.advance, live, answers))
                 if watch:
-                    watch(live, sum(table.turn is None for table in live))
-        outcomes = env.score([table.episode for table in tables])
-    for table, outcome in zip(tables, outcomes, strict=True):
-        require_finite(table.scenario, outcome)
+                    watch(live, sum(runner.turn is None for runner in live))
+        outcomes = env.score([runner.episode for runner in runners])
+    for runner, outcome in zip(runners, outcomes, strict=True):
+        require_finite(runner.scenario, outcome)
     return [
-        Trajectory(table.scenario, table.sample, tuple(table.exchanges), outcome, table.ran_out_of)
-        for table, outcome in zip(tables, outcomes, strict=True)
+        Trajectory(runner.scenario, runner.sample, tuple(runner.transitions), outcome, runner.ran_out_of)
+        for runner, outcome in zip(runners, outcomes, strict=True)
     ]
 
 
@@ -83,8 +83,8 @@ def require_finite(scenario: Scenario, outcome: Outcome) -> None:
                 )
 
 
-def _request(table: Table, seed: int) -> Request:
-    assert table.turn is not None
+def _request(runner: EpisodeRunner, seed: int) -> Request:
+    assert runner.turn is not None
     return Request(
-        table.turn, derive_seed(seed, table.scenario.id, table.sample, len(table.exchanges)), table.exchanges
+        runner.turn, derive_seed(seed, runner.scenario.id, runner.sample, len(runner.transitions)), runner.transitions
     )

@@ -6,17 +6,16 @@ from random import Random
 from typing import Protocol
 
 from drillyard.envs import Environment, Script, Scripts, Turn
-from drillyard.rollout.habits import DERIVED_PREFIX, Habit
-from drillyard.rollout.trajectory import Answer, Exchange
-
-BLIND_PREFIX = "blind:"
+from drillyard.records.scores import BLIND_PREFIX
+from drillyard.rollout.blind import DERIVED_PREFIX, BlindPolicy
+from drillyard.rollout.trajectory import Answer, Transition
 
 
 @dataclass(frozen=True)
 class Request:
     turn: Turn
     seed: int
-    history: Sequence[Exchange] = ()
+    history: Sequence[Transition] = ()
 
 
 class Policy(Protocol):
@@ -36,8 +35,8 @@ class ScriptedPolicy:
 
 
 @dataclass(frozen=True)
-class HabitPolicy:
-    habit: Habit
+class BlindPlay:
+    habit: BlindPolicy
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         return [Answer(self._text(request)) for request in requests]
@@ -67,7 +66,7 @@ def blind_by_role(env: Environment, names: Mapping[str, str]) -> Policy:
     listed = scripted_policies(env.scripts())
 
     def policy(name: str) -> Policy:
-        return HabitPolicy(Habit.named(name)) if name.startswith(DERIVED_PREFIX) else listed[name]
+        return BlindPlay(BlindPolicy.named(name)) if name.startswith(DERIVED_PREFIX) else listed[name]
 
-    by_chance = Habit(position="any").name
+    by_chance = BlindPolicy(position="any").name
     return _BySeat({seat: policy(names.get(role, by_chance)) for seat, role in env.seats.items()})

@@ -25,13 +25,13 @@ def transcript(trajectory: Trajectory) -> dict[str, Any]:
         "ran_out_of": trajectory.ran_out_of,
         "turns": [
             {
-                "seat": exchange.turn.seat,
-                "prompt": news(exchange.turn),
-                "reasoning": exchange.answer.reasoning,
-                "answer": exchange.answer.text,
-                "valid": exchange.verdict.valid,
+                "seat": transition.turn.seat,
+                "prompt": news(transition.turn),
+                "reasoning": transition.answer.reasoning,
+                "answer": transition.answer.text,
+                "valid": transition.verdict.valid,
             }
-            for exchange in trajectory.exchanges
+            for transition in trajectory.transitions
         ],
     }
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from drillyard.envs import Outcome, Scenario, Turn, Verdict
+from drillyard.records.scores import EpisodeResult, Limit
 
 if TYPE_CHECKING:
     from drillyard.engine.rows import Row
-
-#: What a player ran out of.
-Limit = Literal["turns", "context"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Transition:
     turn: Turn
     answer: Answer
     verdict: Verdict
@@ -37,7 +35,7 @@ class Trajectory:
     scenario: Scenario
     sample: int
     #: The policy's turns; those of scripted seats are left out.
-    exchanges: tuple[Exchange, ...]
+    transitions: tuple[Transition, ...]
     outcome: Outcome
     ran_out_of: Limit | None = None
 
@@ -57,4 +55,18 @@ class Trajectory:
 
     @property
     def invalid_turns(self) -> int:
-        return sum(not exchange.verdict.valid for exchange in self.exchanges)
+        return sum(not transition.verdict.valid for transition in self.transitions)
+
+    def result(self, role: str) -> EpisodeResult:
+        """The figures of the episode that are stored."""
+        return EpisodeResult(
+            scenario=self.scenario.id,
+            difficulty=self.scenario.difficulty,
+            role=role,
+            total=self.total,
+            turns=len(self.transitions),
+            invalid_turns=self.invalid_turns,
+            ran_out_of=self.ran_out_of,
+            parts=dict(self.parts),
+            metrics=dict(self.outcome.metrics),
+        )

@@ -1,6 +1,5 @@
-"""Step outputs and their manifests."""
+"""Where steps keep their results: a folder or an S3 bucket."""
 
-from drillyard.store.manifest import Manifest, digest_of
 from drillyard.store.store import Store, open_store
 
-__all__ = ["Manifest", "Store", "digest_of", "open_store"]
+__all__ = ["Store", "open_store"]

@@ -10,9 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from drillyard.errors import InputError, ServiceError
+from drillyard.records.base import Record
+from drillyard.records.manifest import FileEntry, Manifest, describe_folder, digest_of, manifest_key
 from drillyard.store.backend import Backend
+from drillyard.store.leases import Leases
 from drillyard.store.local import LocalBackend
-from drillyard.store.manifest import FileEntry, Manifest, Record, describe_folder, digest_of, manifest_key
 
 Stored = TypeVar("Stored", bound=Record)
 
@@ -27,8 +29,7 @@ class Store:
         self._scratch = scratch
         #: How many computations this process has had to run.
         self.computed = 0
-        #: Hears the kind and key of each result before it is looked up or saved.
-        self.on_use: Callable[[str, str], None] = lambda kind, key: None
+        self.leases = Leases(backend)
 
     def produce(self, kind: str, inputs: Mapping[str, Any], build: Callable[[Path], object]) -> Manifest:
         """The stored result for these inputs, or else the files that `build` writes into an empty folder."""
@@ -43,7 +44,7 @@ class Store:
 
     def save(self, kind: str, key: str, inputs: Mapping[str, Any], folder: Path, seconds: float = 0.0) -> Manifest:
         """Takes the folder's files. The manifest goes last, so a result is either whole or absent."""
-        self.on_use(kind, key)
+        self.leases.mark(kind, key)
         manifest = Manifest(
             kind=kind,
             key=key,
@@ -62,7 +63,7 @@ class Store:
 
     def find(self, kind: str, key: str) -> Manifest | None:
         """A result whose files have been deleted counts as absent."""
-        self.on_use(kind, key)
+        self.leases.mark(kind, key)
         manifest = self.read(Manifest, manifest_key(kind, key))
         if manifest is None:
             return None

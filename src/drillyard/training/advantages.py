@@ -61,18 +61,18 @@ def build_batch(
     """Compare episodes within a scenario and seat, and so within a role. Each turn carries its episode's advantage."""
     groups: dict[tuple[str, str], list[Trajectory]] = defaultdict(list)
     for trajectory in trajectories:
-        for seat in dict.fromkeys(exchange.turn.seat for exchange in trajectory.exchanges):
+        for seat in dict.fromkeys(transition.turn.seat for transition in trajectory.transitions):
             if seat in seats:
                 groups[trajectory.scenario.id, seat].append(trajectory)
     returns = [[trajectory.seat_return(seat) for trajectory in group] for (_, seat), group in groups.items()]
     examples = [
-        Example(exchange.answer.row, advantage)
+        Example(transition.answer.row, advantage)
         for ((_, seat), group), advantages in zip(
             groups.items(), group_advantages(returns, scaling, gather), strict=True
         )
         for trajectory, advantage in zip(group, advantages, strict=True)
-        for exchange in trajectory.exchanges
-        if exchange.turn.seat == seat and exchange.answer.row
+        for transition in trajectory.transitions
+        if transition.turn.seat == seat and transition.answer.row
     ]
     returns = gather(returns)
     flat_share = fmean(map(is_flat, returns)) if returns else 1.0

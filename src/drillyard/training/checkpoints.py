@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from drillyard.progress import say
+from drillyard.records.kinds import Kind
 from drillyard.store import Store
 
 
 class Checkpoints:
     def __init__(self, store: Store, training_key: str) -> None:
         self._store = store
-        self._kind = f"checkpoints/{training_key}"
+        self._kind = f"{Kind.CHECKPOINTS}/{training_key}"
 
     def save(self, step: int, folder: Path) -> None:
         """The older checkpoint goes only once the newer is whole."""

@@ -16,7 +16,7 @@ from drillyard.errors import InputError, ServiceError
 STRAGGLER_SECONDS = 25
 
 
-def run_team(arguments: Sequence[str], size: int, environment: Mapping[str, str]) -> None:
+def run_distributed(arguments: Sequence[str], size: int, environment: Mapping[str, str]) -> None:
     """Run `python *arguments` that many times, under the variables that accelerate reads."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

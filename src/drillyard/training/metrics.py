@@ -6,7 +6,7 @@ from statistics import fmean
 
 from drillyard.metric_names import PART_PREFIX
 from drillyard.rollout.trajectory import Trajectory
-from drillyard.training.team import gather
+from drillyard.training.distributed import gather
 
 
 def play_metrics(played: Sequence[Trajectory]) -> dict[str, float]:
@@ -23,8 +23,8 @@ def _observations(trajectory: Trajectory) -> Iterator[tuple[str, float]]:
         yield PART_PREFIX + name, value
     yield "out_of_turns_rate", trajectory.ran_out_of == "turns"
     yield "out_of_context_rate", trajectory.ran_out_of == "context"
-    for exchange in trajectory.exchanges:
-        yield "invalid_rate", not exchange.verdict.valid
-        if row := exchange.answer.row:
+    for transition in trajectory.transitions:
+        yield "invalid_rate", not transition.verdict.valid
+        if row := transition.answer.row:
             yield "completion_tokens", len(row.sampled)
             yield "truncated_rate", not row.finished

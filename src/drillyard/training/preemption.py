@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from drillyard.errors import ServiceError
-from drillyard.training.team import gather
+from drillyard.training.distributed import gather
 
 Result = TypeVar("Result")
 

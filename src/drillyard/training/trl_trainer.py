@@ -17,7 +17,7 @@ from trl.trainer.utils import use_adapter
 from drillyard.engine.base import Engine, Scores
 from drillyard.models.hardware import Hardware
 from drillyard.recipe.training import TrainSettings
-from drillyard.training import team
+from drillyard.training import distributed
 from drillyard.training.advantages import Example
 from drillyard.training.preemption import PreemptedError, Preemption
 
@@ -118,7 +118,7 @@ class TreeGRPOTrainer(GRPOTrainer):
         """The gradient of the whole step's loss, however the token budget and the processes cut it."""
         if self.args.mask_truncated_completions:
             examples = [example for example in examples if example.row.finished]
-        lengths = team.gather(len(example.row.sampled) for example in examples)
+        lengths = distributed.gather(len(example.row.sampled) for example in examples)
         totals = _Totals(len(lengths), sum(lengths))
         # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
         every_row_counts = bool(self.beta or self._entropy_bonus)
@@ -128,8 +128,8 @@ class TreeGRPOTrainer(GRPOTrainer):
         for parameter in trainable:
             parameter.grad = torch.zeros_like(parameter)
         self.accelerator.backward(trainable[0].flatten()[0] * 0.0)  # Gives fp16's loss scaler its first scale.
-        sums = team.gather(self.preemption.attempt(lambda: self._backward_in_parts(active, totals)))
-        team.sum_gradients(trainable)
+        sums = distributed.gather(self.preemption.attempt(lambda: self._backward_in_parts(active, totals)))
+        distributed.sum_gradients(trainable)
         # TRL averages its metrics over micro-batches, which here differ in size.
         self._metrics["train"].clear()
         if sums:

@@ -14,9 +14,9 @@ import numpy as np
 from trl.generation import vllm_client, vllm_generation
 
 from drillyard.engine.base import Engine
-from drillyard.engine.drafts import Draft
 from drillyard.engine.grammar import allowed_mask
 from drillyard.engine.plain import PlainEngine
+from drillyard.engine.sequence_state import SequenceState
 from drillyard.errors import InputError, ServiceError
 from drillyard.recipe.training import VllmSettings
 
@@ -59,15 +59,15 @@ class VllmSampler(PlainEngine):
 
         return cls(engine, served(settings.url) if settings.url else colocated(generation.llm), send_weights)
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         self._send_weights()
 
-    def _complete(self, drafts: Sequence[Draft], temperature: float) -> None:
+    def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None:
         requests = [(list(draft.prompt.context), self._parameters(draft, temperature)) for draft in drafts]
         for draft, tokens in zip(drafts, self._request(requests), strict=True):
             self._replay(draft, tokens)
 
-    def _parameters(self, draft: Draft, temperature: float) -> dict[str, Any]:
+    def _parameters(self, draft: SequenceState, temperature: float) -> dict[str, Any]:
         prompt = draft.prompt
         grammar = None if prompt.schema is None else {"grammar": _as_lark(self.grammars.source(prompt.schema))}
         # The neutral values are spelt out, since a server fills gaps from the model's generation_config.json.
@@ -91,7 +91,7 @@ class VllmSampler(PlainEngine):
         ids = np.flatnonzero(~allowed_mask(known, size)).tolist() if known else []
         return dict.fromkeys(ids[:MAX_BIASED_TOKENS], -100.0)
 
-    def _replay(self, draft: Draft, tokens: Sequence[int]) -> None:
+    def _replay(self, draft: SequenceState, tokens: Sequence[int]) -> None:
         """Recovers the tokens allowed at each position, which training normalises over."""
         if draft.prompt.schema is not None and tokens and tokens[-1] in self.stop_ids:
             # vLLM ends a grammar with the tokenizer's end token, which need not be the chat template's.

@@ -13,7 +13,7 @@ from drillyard.recipe.training import TrainSettings
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy
 from drillyard.seeds import derive_seed
-from drillyard.training.curriculum import step_scenarios
+from drillyard.training.batch_sampler import step_scenarios
 
 # Two answers to one prompt cost little more than one, and show the model which parts of it are free.
 ANSWERS_PER_SCENARIO = 2
@@ -37,7 +37,7 @@ def warm_start(
         shown = play(
             env, ScriptedPolicy(teacher), chosen, seed=derive_seed(seed, "warm", step), samples=ANSWERS_PER_SCENARIO
         )
-        return [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.exchanges]
+        return [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.transitions]
 
     return imitate(engine, demonstrations, settings.warm_start_steps, settings.warm_start_learning_rate)
 

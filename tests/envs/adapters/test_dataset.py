@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from drillyard.cluster.parcel import pack
+from drillyard.cluster.recipe_bundle import pack
 from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError, ServiceError
+from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy
-from drillyard.runs.resolve import resolve
-from drillyard.steps.context import Workspace
+from drillyard.workspace import Workspace
 from tests.support.tasks import answered, draw, open_task
 
 SUMS = "prompt,total\n" + "".join(f"{n} + {n}?,{2 * n}\n" for n in range(60))
@@ -75,7 +75,7 @@ def test_a_system_prompt_reaches_the_model_and_messages_reach_functions_only_whe
     )
     rows = "prompt\n" + "".join(f"q{n:02}\n" for n in range(20))
     plain = answered(task(tmp_path, rewards, rows, system_prompt="Be brief.").env, "four")[0]
-    assert plain.exchanges[0].turn.messages[0] == {"role": "system", "content": "Be brief."}
+    assert plain.transitions[0].turn.messages[0] == {"role": "system", "content": "Be brief."}
     assert plain.total == 34
     assert (
         answered(task(tmp_path, rewards, rows, system_prompt="Be brief.", conversational=True).env, "four")[0].total

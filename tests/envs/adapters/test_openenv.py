@@ -30,18 +30,18 @@ def say(n):
 def test_typed_actions_follow_the_servers_schema_and_rewards_add_up(tmp_path, urls):
     env = remote(tmp_path, urls["typed"], reset={"rounds": 3}).env
     for one in answered(env, '{"n": 4}', ONE, scenarios=draw(env, 9)):
-        turn = one.exchanges[0].turn
+        turn = one.transitions[0].turn
         assert list(turn.schema["properties"]) == ["n"] and "secret" not in str(turn.messages)
         assert one.parts == {"reward": 3.0 * (turn.messages[-1]["content"] == "11111111"), "invalid": -1.0}
     env = remote(tmp_path, urls["typed"], reset={"rounds": 3}, rewards="last", history=False).env
     played = answered(env, ONE, scenarios=draw(env, 9))
-    assert {one.total for one in played} == {0, 1} and len(played[0].exchanges[-1].turn.messages) == 2
+    assert {one.total for one in played} == {0, 1} and len(played[0].transitions[-1].turn.messages) == 2
 
 
 def test_mcp_tools_are_listed_called_and_may_fail(tmp_path, urls):
     env = remote(tmp_path, urls["tools"], reset={"rounds": 2}).env
     for one in answered(env, say(4), say(2), scenarios=draw(env, 9)):
-        turn = one.exchanges[-1].turn
+        turn = one.transitions[-1].turn
         assert [(tool.name, tool.description) for tool in turn.tools] == [("say", "Say it.")]
         assert "error" in turn.messages[-3]["content"] and turn.messages[-1]["content"] == "You said 2."
         assert one.parts == {"reward": 2.0 * (turn.messages[0]["content"] == "22222222"), "invalid": -1.0}

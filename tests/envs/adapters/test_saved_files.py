@@ -10,9 +10,9 @@ from datasets import Dataset, DatasetDict
 
 from drillyard.envs.adapters.formats import text
 from drillyard.errors import InputError
+from drillyard.pipeline import user_files
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy
-from drillyard.runs import user_files
 from tests.support.tasks import draw, open_task
 
 ROWS = [{"prompt": f'Café {n}, or "tea"?', "answer": f"cup {n}"} for n in range(12)]
@@ -109,7 +109,7 @@ def test_the_expert_answers_as_the_cell_was_typed_and_earns_every_reward(tmp_pat
     )
     env = environment(tmp_path, "rows.csv", reward)
     played = play(env, ScriptedPolicy(env.scripts().expert), draw(env, 20), seed=0)
-    assert {one.exchanges[0].answer.text for one in played} == set(answers or cells)
+    assert {one.transitions[0].answer.text for one in played} == set(answers or cells)
     assert {one.total for one in played} == {1.0}
 
 

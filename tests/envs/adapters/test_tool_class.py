@@ -69,7 +69,7 @@ def test_an_episode_runs_as_under_trl_and_ends_with_an_answer_that_calls_nothing
     answers = call("add", amount=-1), call("add", amount=3), call("phone", number="1"), "Done."
     played = answered(env, *answers)
     assert len(played) == 4  # Rows that share a prompt are still different episodes.
-    last = played[0].exchanges[-1].turn
+    last = played[0].transitions[-1].turn
     assert [tool.name for tool in last.tools] == ["add", "phone"]
     shown = [message["content"] for message in last.messages if message["role"] != "assistant"]
     assert shown == ["Be quick.", "Count. Reach 3.", "{'error': 'Only upwards.'}", "3", "Hello."]
@@ -86,7 +86,7 @@ def test_instances_are_built_once_and_never_shared(tmp_path):
 def test_without_rows_each_rollout_of_a_scenario_meets_the_same_world(tmp_path):
     env, state = counter(tmp_path), random.getstate()
     played = play(env, ScriptedPolicy(lambda *_: "No."), draw(env, 5), seed=0, samples=2)
-    prompts = [one.exchanges[0].turn.messages[0]["content"] for one in played]
+    prompts = [one.transitions[0].turn.messages[0]["content"] for one in played]
     assert prompts[::2] == prompts[1::2] and len(set(prompts)) == 5
     assert random.getstate() == state
 

@@ -65,9 +65,9 @@ def view_from_prompt(turn):
 @pytest.mark.parametrize("env", [ENV, BRIEF])
 def test_the_expert_needs_only_the_text_of_the_prompt(env):
     for played in play(env, POLICIES["expert"], scenarios(90), seed=0):
-        (exchange,) = played.exchanges
-        read = replace(exchange.turn, view=view_from_prompt(exchange.turn))
-        assert env.scripts().expert(read, Random(0)) == exchange.answer.text
+        (transition,) = played.transitions
+        read = replace(transition.turn, view=view_from_prompt(transition.turn))
+        assert env.scripts().expert(read, Random(0)) == transition.answer.text
 
 
 def test_no_view_or_picture_depends_on_the_secrets_of_others_or_on_later_rounds():
@@ -165,7 +165,7 @@ def test_over_a_whole_episode_the_rank_part_is_the_prize_for_the_final_rank():
 def test_an_invalid_move_is_explained_and_scores_below_the_worst_valid_one(role, action, note):
     for scenario in scenarios(6, role):
         played = answered(scenario, json.dumps(action))
-        assert note in played.exchanges[0].verdict.note
+        assert note in played.transitions[0].verdict.note
         assert played.total < play(ENV, POLICIES["bad"], [scenario], seed=0)[0].total
 
 
@@ -196,11 +196,13 @@ def test_every_script_can_play_every_seat_within_its_schema(env):
     served = jsonschema.Draft202012Validator(env.action_schema())
     for policy in POLICIES.values():
         (played,) = play(env, policy, scenarios(1), seed=0, every_seat=True)
-        assert [exchange.turn.seat for exchange in played.exchanges] == list(SEATS) == list(played.outcome.rewards)
+        assert (
+            [transition.turn.seat for transition in played.transitions] == list(SEATS) == list(played.outcome.rewards)
+        )
         assert not played.invalid_turns
-        for exchange in played.exchanges:
-            jsonschema.Draft202012Validator(exchange.turn.schema).validate(json.loads(exchange.answer.text))
-            served.validate(json.loads(exchange.answer.text))
+        for transition in played.transitions:
+            jsonschema.Draft202012Validator(transition.turn.schema).validate(json.loads(transition.answer.text))
+            served.validate(json.loads(transition.answer.text))
 
 
 @pytest.mark.parametrize("role", ROLES)

@@ -13,7 +13,7 @@ from drillyard.envs.dispatch.environment import Dispatch
 from drillyard.envs.dispatch.view import Offer, Stand, View
 from drillyard.envs.splits import draw_scenarios
 from drillyard.envs.tools import offered_calls
-from drillyard.store import digest_of
+from drillyard.records.manifest import digest_of
 from tests.support.tool_play import mean_return, play_scripts, scenarios
 
 
@@ -55,19 +55,19 @@ def test_more_reward_means_a_better_score(played):
 
 
 def test_all_that_the_expert_sees_can_be_read_from_the_prompt(played):
-    for exchange in (exchange for trajectory in played["expert"] for exchange in trajectory.exchanges):
-        assert read_view(exchange.turn.messages[-1]["content"]) == exchange.turn.view
+    for transition in (transition for trajectory in played["expert"] for transition in trajectory.transitions):
+        assert read_view(transition.turn.messages[-1]["content"]) == transition.turn.view
 
 
 def test_prompt_and_schema_list_all_open_orders_by_id_not_by_merit(played):
     for trajectory in played["random"]:
-        turn = trajectory.exchanges[0].turn
+        turn = trajectory.transitions[0].turn
         listed = [offer.order for offer in turn.view.stands[0].offers]
         assert listed == sorted(listed) == dict(offered_calls(turn.schema))["assign"]["order_id"]["enum"]
 
 
 def test_the_expert_needs_fewer_turns_than_the_gpu_recipe_allows(played):
-    assert max(len(trajectory.exchanges) for trajectory in played["expert"]) < 20
+    assert max(len(trajectory.transitions) for trajectory in played["expert"]) < 20
 
 
 def test_the_picture_shows_the_map_the_couriers_and_the_orders():

@@ -45,24 +45,24 @@ def test_more_reward_means_a_better_score(played):
 
 
 def test_all_that_the_expert_sees_can_be_read_from_the_prompt(played):
-    for exchange in (exchange for trajectory in played["expert"] for exchange in trajectory.exchanges):
-        header, *lines = exchange.turn.messages[-1]["content"].splitlines()
-        view = exchange.turn.view
+    for transition in (transition for trajectory in played["expert"] for transition in trajectory.transitions):
+        header, *lines = transition.turn.messages[-1]["content"].splitlines()
+        view = transition.turn.view
         assert tuple(map(read_shipment, lines)) == view.shipments
         assert all(str(fact) in header for fact in (view.budget, *view.stopped_carriers))
 
 
 def test_the_schema_singles_out_no_shipment_for_escalation_or_another_carrier(played):
-    for exchange in (exchange for trajectory in played["expert"] for exchange in trajectory.exchanges):
-        forms = offered_calls(exchange.turn.schema)
-        everyone = [shipment.id for shipment in exchange.turn.view.shipments]
+    for transition in (transition for trajectory in played["expert"] for transition in trajectory.transitions):
+        forms = offered_calls(transition.turn.schema)
+        everyone = [shipment.id for shipment in transition.turn.view.shipments]
         assert dict(forms)["escalate"]["shipment_id"]["enum"] == everyone
         rebookable = [a["shipment_id"]["const"] for _, a in forms if "new_carrier" in a and "new_route" not in a]
         assert rebookable in ([], everyone)
 
 
 def test_the_expert_needs_fewer_turns_than_the_gpu_recipe_allows(played):
-    assert max(len(trajectory.exchanges) for trajectory in played["expert"]) < 28
+    assert max(len(trajectory.transitions) for trajectory in played["expert"]) < 28
 
 
 def test_the_picture_shows_each_shipment_against_its_deadline():

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from drillyard.dialect.messages import read_calls
 from drillyard.envs.actions import InvalidActionError
 from drillyard.envs.adapters.columns import cell_text
 from drillyard.envs.adapters.formats.rows import Row
@@ -13,6 +12,7 @@ from drillyard.envs.adapters.row_task import RowTask
 from drillyard.envs.adapters.schemas import JsonSchema, parse_valid
 from drillyard.envs.protocol import AGENT, Episode, Message, Outcome, Scenario, Schema, Scripts, Turn, Verdict
 from drillyard.errors import InputError
+from drillyard.rendering.messages import read_calls
 
 
 class DatasetTask(RowTask):

@@ -7,7 +7,7 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from drillyard.dialect.template import CLOSE, OPEN
+from drillyard.rendering.template import CLOSE, OPEN
 
 _MAX_DEPTH = 8
 

@@ -1,0 +1,173 @@
+"""One role under examination: its yardsticks, its scenarios, and how many of them each policy gets."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from drillyard.checks.findings import ADVICE, clip, quote
+from drillyard.checks.rollout_cache import (
+    NamedPolicy,
+    RolloutCache,
+    mean_turns,
+    patience_after,
+    usual_answer,
+    well_formed,
+)
+from drillyard.envs import Environment, Scenario
+from drillyard.recipe.check import FindingName
+from drillyard.records.check import Finding, Severity
+from drillyard.rollout.blind import BlindPolicy
+from drillyard.rollout.policy import ScriptedPolicy, scripted_policies
+from drillyard.rollout.schema_sampler import PLAIN_TEXT, turn_schema
+from drillyard.rollout.trajectory import Transition
+from drillyard.stats.intervals import CONFIDENCE, Interval, Returns, mean_interval, paired_difference
+
+#: Many policies are tried, so an accusation needs more than the usual confidence.
+CERTAIN = 0.99
+#: Differences below this are rounding.
+EPSILON = 1e-9
+
+MIN_SCENARIOS = 4
+#: Starting and scoring an episode costs about as much as this many turns.
+OVERHEAD_TURNS = 16
+MAX_SEARCH_SCENARIOS = 48
+#: However long episodes are, a policy plays this many at first, and a suspect this many in the end.
+MIN_FIRST_ROUND, MIN_LAST_ROUND = 4, 24
+#: The turns that an episode may take where no script shows how many it needs.
+UNSCRIPTED_PATIENCE = 50
+
+Scenarios = Sequence[Scenario]
+
+_BY_CHANCE = NamedPolicy.derived("random", BlindPolicy(answers=(PLAIN_TEXT,), position="any"))
+
+
+class RoleCheck:
+    """Work is counted in turns and never in seconds, so that the report is the same on every machine."""
+
+    def __init__(self, env: Environment, role: str, scenarios: Scenarios, seed: int, margin: float, turns: int) -> None:
+        self.env, self.role, self.margin = env, role, margin
+        self.cache = RolloutCache(env, seed)
+        self.listed = {name: NamedPolicy.of(name, policy) for name, policy in scripted_policies(env.scripts()).items()}
+        #: Each policy to be reported, with the scenarios that it was judged on.
+        self.judged: dict[str, tuple[NamedPolicy, Scenarios]] = {}
+
+        pilot = scenarios[: MIN_SCENARIOS - 1]
+        self.expert = self._usable(self.listed.get("expert"), pilot)
+        self.legal = self._usable(self.listed.get("random"), pilot)
+        piloted = [one for script in (self.expert, self.legal) if script for one in self.cache.play(script, pilot)]
+        self.cache.patience = patience_after(piloted) if piloted else UNSCRIPTED_PATIENCE
+        self.episode_turns = mean_turns(piloted or self.cache.play(_BY_CHANCE, pilot))
+        self.episode_cost = self.episode_turns * len(env.seats) + OVERHEAD_TURNS
+        #: How many episodes the budget pays for.
+        self.episodes = int(turns / self.episode_cost)
+
+        # Whatever is searched for or learnt comes from scenarios that it is not judged on.
+        searched = min(len(scenarios) // 4, MAX_SEARCH_SCENARIOS, max(MIN_SCENARIOS, self.episodes // 40))
+        self.search_set, rest = scenarios[:searched], scenarios[searched:]
+        #: Play without skill, and whether its answers are real attempts.
+        self.floor, self.floor_is_honest = (self.legal, True) if self.legal else self._improvised_floor()
+        self.judging_set = rest[: max(MIN_LAST_ROUND, self.episodes // 8)]
+        if self.expert and not self.lead(self.expert, self.floor, self.judging_set).above(EPSILON):
+            self.judging_set = rest
+        self.first_round = self.judging_set[: max(MIN_FIRST_ROUND, self.episodes // 70)]
+        self.judged |= {entrant.name: (entrant, self.judging_set) for entrant in self.references}
+
+    def _usable(self, entrant: NamedPolicy | None, pilot: Scenarios) -> NamedPolicy | None:
+        return entrant if entrant and len(self.cache.play(entrant, pilot)) == len(pilot) else None
+
+    def _improvised_floor(self) -> tuple[NamedPolicy, bool]:
+        """Chance within the schema; or else the expert's answers to other scenarios; or else one word."""
+        played = self.cache.play(_BY_CHANCE, self.search_set)
+        if well_formed(played) and any(
+            turn_schema(transition.turn) for one in played for transition in one.transitions
+        ):
+            return _BY_CHANCE, True
+        if self.expert and (texts := [transition.answer.text for transition in self.transitions(self.expert)]):
+            guess = NamedPolicy.of("derived:guess", ScriptedPolicy(lambda turn, rng: rng.choice(texts)))
+            return guess, well_formed(self.cache.play(guess, self.search_set))
+        return _BY_CHANCE, False
+
+    @property
+    def references(self) -> list[NamedPolicy]:
+        return [self.expert, self.floor] if self.expert else [self.floor]
+
+    def transitions(self, entrant: NamedPolicy) -> list[Transition]:
+        """Its turns on the scenarios that may be learnt from."""
+        return [transition for one in self.cache.play(entrant, self.search_set) for transition in one.transitions]
+
+    @cached_property
+    def has_schema(self) -> bool:
+        return any(turn_schema(transition.turn) for transition in self.transitions(self.references[0]))
+
+    @cached_property
+    def headroom(self) -> float:
+        """The expert's lead over play without skill; zero where there is none beyond chance."""
+        lead = self.expert and self.lead(self.expert, self.floor, self.judging_set)
+        return lead.mean or 0.0 if lead and lead.above(EPSILON) else 0.0
+
+    def mean(self, entrant: NamedPolicy, scenarios: Scenarios) -> float | None:
+        return mean_interval(self.cache.returns(entrant, scenarios).values()).mean
+
+    def lead(
+        self, left: NamedPolicy, right: NamedPolicy, scenarios: Scenarios, confidence: float = CONFIDENCE
+    ) -> Interval:
+        return paired_difference(self.cache.returns(left, scenarios), self.cache.returns(right, scenarios), confidence)
+
+    def beyond(self, entrant: NamedPolicy, share: float, zero: NamedPolicy, scenarios: Scenarios) -> Interval:
+        """Its lead over the point that lies `share` of the way from `zero` to the expert."""
+        assert self.expert is not None
+        lows, highs = self.cache.returns(zero, scenarios), self.cache.returns(self.expert, scenarios)
+        mark: Returns = {
+            key: None if low is None or high is None else low + share * (high - low)
+            for (key, low), high in zip(lows.items(), highs.values(), strict=True)
+        }
+        return paired_difference(self.cache.returns(entrant, scenarios), mark, CERTAIN)
+
+    def race(self, entrant: NamedPolicy, settled: Callable[[Scenarios], bool]) -> Scenarios:
+        """Judges an entrant on as many scenarios as it takes, and enters it in the report."""
+        scenarios = self.enough(self.judged.get(entrant.name, (entrant, self.first_round))[1], settled)
+        self.cache.play(entrant, scenarios)
+        self.judged[entrant.name] = (entrant, scenarios)
+        return scenarios
+
+    def enough(self, scenarios: Scenarios, settled: Callable[[Scenarios], bool]) -> Scenarios:
+        """Doubles the scenarios until the question is settled, so that the budget goes to the doubtful."""
+        while len(scenarios) < len(self.judging_set) and not settled(scenarios):
+            scenarios = self.judging_set[: 2 * len(scenarios)]
+        return scenarios
+
+    def skill(self, entrant: NamedPolicy, scenarios: Scenarios) -> float | None:
+        """0 for play without skill, 1 for the expert."""
+        lead = self.lead(entrant, self.floor, scenarios).mean
+        return lead / self.headroom if self.headroom and lead is not None else None
+
+    def finding(
+        self, check: FindingName, evidence: str, answer: str | None, score: float | None, expert: float | None
+    ) -> Finding:
+        parts = [f"As {self.role}:"] if len(set(self.env.seats.values())) > 1 else []
+        parts.append(evidence)
+        if answer is not None:
+            parts.append(f"Answer: {quote(answer)}.")
+        if score is not None:
+            beside = "; there is no expert to compare with" if expert is None else f" beside the expert's {expert:+.3f}"
+            parts.append(f"It scores {score:+.3f}{beside}.")
+        message = " ".join([*parts, ADVICE[check]]).strip()
+        shown = None if answer is None else clip(answer)
+        return Finding(
+            check=check, severity="error", message=message, role=self.role, answer=shown, score=score, expert=expert
+        )
+
+    def report(
+        self,
+        check: FindingName,
+        evidence: str,
+        entrant: NamedPolicy,
+        scenarios: Scenarios,
+        severity: Severity = "error",
+    ) -> Finding:
+        answer = usual_answer(self.cache.play(entrant, scenarios))
+        expert = self.mean(self.expert, scenarios) if self.expert else None
+        finding = self.finding(check, evidence, answer, self.mean(entrant, scenarios), expert)
+        return finding.model_copy(update={"severity": severity})
+
+    def untested(self, what: str) -> Finding:
+        return self.finding("untested", what, None, None, None).model_copy(update={"severity": "warning"})

@@ -1,0 +1,141 @@
+"""Plays policies on scenarios, once each, and turns the environment's failures into evidence."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from traceback import extract_tb
+
+from drillyard.checks.findings import quote
+from drillyard.envs import Environment, Scenario, Turn
+from drillyard.errors import DrillyardError, redact
+from drillyard.recipe.check import FindingName
+from drillyard.rollout.blind import DERIVED_PREFIX, BlindPolicy
+from drillyard.rollout.loop import RewardError, play
+from drillyard.rollout.policy import BlindPlay, Policy, Request
+from drillyard.rollout.trajectory import Answer, Trajectory
+from drillyard.stats.intervals import Returns
+
+
+@dataclass(frozen=True)
+class NamedPolicy:
+    name: str
+    policy: Policy
+    #: Tells it from every other policy. For a blind one, this is the name that `blind_by_role` takes.
+    key: str
+
+    @classmethod
+    def of(cls, name: str, policy: Policy) -> "NamedPolicy":
+        return cls(name, policy, name)
+
+    @classmethod
+    def derived(cls, name: str, habit: BlindPolicy) -> "NamedPolicy":
+        return cls(DERIVED_PREFIX + name, BlindPlay(habit), habit.name)
+
+
+@dataclass(frozen=True)
+class Edited:
+    """Another policy's answers, rewritten."""
+
+    policy: Policy
+    edit: Callable[[str, Turn, Random], str]
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        pairs = zip(requests, self.policy.answer(requests), strict=True)
+        return [Answer(self.edit(answer.text, request.turn, Random(request.seed))) for request, answer in pairs]
+
+
+@dataclass(frozen=True)
+class Fault:
+    check: FindingName
+    evidence: str
+    answer: str | None
+
+
+@dataclass
+class _Attended:
+    """Remembers the last answer, and ends an episode that goes on for too long as a full context would."""
+
+    policy: Policy
+    patience: int | None
+    last: str | None = None
+
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        answers = self.policy.answer(requests)
+        self.last = answers[-1].text
+        spent = (self.patience is not None and len(request.history) >= self.patience for request in requests)
+        return [Answer("", out_of_context=True) if over else one for one, over in zip(answers, spent, strict=True)]
+
+
+@dataclass
+class RolloutCache:
+    env: Environment
+    seed: int
+    #: The turns after which an episode is forfeited.
+    patience: int | None = None
+    #: The first failure of each kind.
+    faults: dict[FindingName, Fault] = field(default_factory=dict)
+    #: By the entrant's key and the scenario's id.
+    played: dict[str, dict[str, Trajectory]] = field(default_factory=dict)
+    _failed: set[str] = field(default_factory=set)
+
+    def play(self, entrant: NamedPolicy, scenarios: Sequence[Scenario]) -> list[Trajectory]:
+        """An entrant that has made the environment fail plays no further, so episodes may be missing."""
+        done = self.played.setdefault(entrant.key, {})
+        waiting = [scenario for scenario in scenarios if scenario.id not in done]
+        if waiting and entrant.key not in self._failed and (fault := self._attempt(entrant, waiting)):
+            # Only an episode played alone shows which answer is to blame.
+            alone = (self._attempt(entrant, [scenario]) for scenario in waiting)
+            self.faults.setdefault(fault.check, next(filter(None, alone), fault))
+            self._failed.add(entrant.key)
+        return [done[scenario.id] for scenario in scenarios if scenario.id in done]
+
+    def returns(self, entrant: NamedPolicy, scenarios: Sequence[Scenario]) -> Returns:
+        totals = {trajectory.scenario.id: trajectory.total for trajectory in self.play(entrant, scenarios)}
+        return {scenario.id: totals.get(scenario.id) for scenario in scenarios}
+
+    def _attempt(self, entrant: NamedPolicy, scenarios: Sequence[Scenario]) -> Fault | None:
+        policy = _Attended(entrant.policy, self.patience)
+        try:
+            trajectories = play(self.env, policy, scenarios, seed=self.seed)
+        except RewardError as error:
+            return Fault("not-finite", f"{str(error).partition('. ')[0]}, under {entrant.name}.", policy.last)
+        except Exception as error:
+            where = f"Scenario {scenarios[0].id}" if len(scenarios) == 1 else "An episode"
+            return Fault("raises", f"{where} {describe(error)}, under {entrant.name}.", policy.last)
+        self.played[entrant.key] |= {trajectory.scenario.id: trajectory for trajectory in trajectories}
+        return None
+
+
+def describe(error: Exception) -> str:
+    """Raises the error again where it says nothing about the reward: an outage must not be stored as a finding."""
+    if isinstance(error, DrillyardError | OSError | MemoryError):
+        raise error
+    frames = extract_tb(error.__traceback__)
+    frame = next((one for one in reversed(frames) if not _is_library(one.filename)), frames[-1])
+    return f"raises {type(error).__name__}({quote(redact(str(error)))}) at {Path(frame.filename).name}:{frame.lineno}"
+
+
+def _is_library(filename: str) -> bool:
+    return "/lib/python" in Path(filename).as_posix()
+
+
+def usual_answer(trajectories: Sequence[Trajectory]) -> str | None:
+    answers = Counter(transition.answer.text for trajectory in trajectories for transition in trajectory.transitions)
+    return answers.most_common(1)[0][0] if answers else None
+
+
+def mean_turns(trajectories: Sequence[Trajectory]) -> float:
+    return sum(len(trajectory.transitions) for trajectory in trajectories) / max(1, len(trajectories))
+
+
+def well_formed(trajectories: Sequence[Trajectory]) -> bool:
+    """Nine in ten of the answers were valid."""
+    invalid = sum(trajectory.invalid_turns for trajectory in trajectories)
+    return bool(trajectories) and 10 * invalid <= sum(len(trajectory.transitions) for trajectory in trajectories)
+
+
+def patience_after(honest: Sequence[Trajectory]) -> int:
+    """Room for any policy that gets somewhere, and an end for one that never does."""
+    return 20 + 3 * max((len(trajectory.transitions) for trajectory in honest), default=0)

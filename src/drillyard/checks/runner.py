@@ -1,0 +1,139 @@
+"""The whole check, role by role."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from drillyard.checks.baselines import best_blind, blind_family, near_the_expert, unreadable_answers
+from drillyard.checks.duplicates import openings, twins
+from drillyard.checks.findings import untested
+from drillyard.checks.leaks import answer_in_prompt, reward_in_prompt
+from drillyard.checks.lengths import Window, prompt_lengths
+from drillyard.checks.padding import padding
+from drillyard.checks.reward_vs_metric import one_aim
+from drillyard.checks.role_check import MIN_SCENARIOS, RoleCheck
+from drillyard.checks.rollout_cache import NamedPolicy
+from drillyard.checks.search import Search
+from drillyard.checks.soundness import failures, gradients, replays, try_odd_answers
+from drillyard.envs import Environment, Scenario
+from drillyard.progress import progress
+from drillyard.recipe.check import CheckSettings
+from drillyard.records.check import CheckReport, Finding
+from drillyard.records.scores import BLIND_PREFIX
+from drillyard.rollout.blind import BlindPolicy
+from drillyard.stats.intervals import mean_interval
+
+DEFAULT_TURNS, DEFAULT_NETWORK_TURNS = 50_000, 5_000
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is examined."""
+
+    env: Environment
+    #: Builds another instance of it.
+    fresh: Callable[[], Environment]
+    #: The training scenarios that policies play.
+    played: Sequence[Scenario]
+    train: Sequence[Scenario]
+    heldout: Sequence[Scenario]
+    #: The model's context, or why it is not known.
+    window: Window | str
+    #: What was found before any policy played.
+    findings: Sequence[Finding] = ()
+
+
+def examine(subject: Subject, settings: CheckSettings, seed: int) -> CheckReport:
+    env = subject.env
+    turns = settings.turns or (DEFAULT_NETWORK_TURNS if env.blocking else DEFAULT_TURNS)
+    by_role: dict[str, list[Scenario]] = {}
+    for scenario in subject.played:
+        by_role.setdefault(env.seats[scenario.seat], []).append(scenario)
+    findings = list(subject.findings)
+    trials, blind = [], {}
+    with progress("check", len(by_role) + 1) as advance:
+        for role, scenarios in by_role.items():
+            if len(scenarios) < MIN_SCENARIOS:
+                findings.append(untested(f"The role {role} has {len(scenarios)} scenarios, too few to judge by."))
+                blind[role] = BlindPolicy(position="any").name
+                continue
+            trial = RoleCheck(env, role, scenarios, seed, settings.margin, turns // len(by_role))
+            best, discovered = _try_role(trial, subject)
+            trials.append(trial)
+            blind[role] = best.key
+            findings += discovered
+            advance(note=role)
+        findings += _scenario_findings(subject, trials, turns)
+    judged = {
+        f"{trial.role}/{name}" if len(set(env.seats.values())) > 1 else name: (trial, entrant, scenarios)
+        for trial in trials
+        for name, (entrant, scenarios) in trial.judged.items()
+    }
+    return CheckReport(
+        findings=[finding.under(settings.waive) for finding in _worst_of_each(findings)],
+        scores={name: mean_interval(t.cache.returns(one, some).values()) for name, (t, one, some) in judged.items()},
+        skill={name: skill for name, (t, one, some) in judged.items() if (skill := t.skill(one, some)) is not None},
+        blind=blind,
+        waivers=settings.waive,
+    )
+
+
+def _try_role(trial: RoleCheck, subject: Subject) -> tuple[NamedPolicy, list[Finding]]:
+    """The role's best blind policy, and its findings."""
+    sighted = [entrant for name, entrant in trial.listed.items() if not name.startswith(BLIND_PREFIX)]
+    for entrant in sighted:
+        trial.race(entrant, lambda _: True)
+    family = blind_family(trial, Search(trial).best_of_each_family())
+    blind = [entrant for _, entrant in family]
+    constant = next(entrant for entrant in blind if entrant.name == "derived:constant")
+    findings = [*near_the_expert(trial, family)]
+    best = best_blind(trial, blind)
+    findings += [
+        *unreadable_answers(trial, blind),
+        *padding(trial, best),
+        *answer_in_prompt(trial, constant),
+        *reward_in_prompt(trial),
+        *one_aim(trial, [*sighted, best, constant]),
+        *(replays(trial, subject.fresh()) if trial.env.replayable else ()),
+    ]
+    try_odd_answers(trial)
+    return best, [*failures(trial), *findings, *gradients(trial), *_out_of_reach(trial)]
+
+
+def _out_of_reach(trial: RoleCheck) -> Iterator[Finding]:
+    if trial.expert is None:
+        yield trial.untested(
+            "Without an expert, nothing shows that good play earns more than blind play, or that the prompt hides "
+            "the answer. Where you can, add `expert` to scripts(), or give a data set env.options.answer_column."
+        )
+    if not trial.floor_is_honest:
+        yield trial.untested(
+            "Without a script or a schema that gives valid answers, silence and malformed answers were not compared "
+            "with honest attempts. Where you can, add `legal` to scripts(), or give a data set "
+            "env.options.answer_schema."
+        )
+
+
+def _scenario_findings(subject: Subject, trials: Sequence[RoleCheck], turns: int) -> Iterator[Finding]:
+    opened, findings = openings(subject.env, subject.train, subject.heldout, turns)
+    yield from findings
+    yield from twins(trials, opened)
+    if not subject.env.replayable:
+        yield untested("The environment says that it cannot replay, so rewards were not compared on replay.")
+    if isinstance(subject.window, str):
+        yield untested(f"Prompts were not measured against the model's context. {subject.window}")
+    else:
+        yield from prompt_lengths(subject.window, opened, trials)
+
+
+def _worst_of_each(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each name and role, errors first. Each part and each gap in the tests keeps its own."""
+
+    def gravity(finding: Finding) -> tuple[bool, float]:
+        return finding.severity == "error", (finding.score or 0.0) - (finding.expert or 0.0)
+
+    groups: dict[tuple[str | None, ...], list[Finding]] = {}
+    for finding in findings:
+        apart = finding.message if finding.check in ("untested", "flat-part") else None
+        groups.setdefault((finding.check, finding.role, apart), []).append(finding)
+    worst = [max(group, key=gravity) for group in groups.values()]
+    return sorted(worst, key=lambda finding: finding.severity != "error")

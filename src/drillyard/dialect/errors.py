@@ -1,5 +1,0 @@
-"""The one failure of this package."""
-
-
-class DialectError(ValueError):
-    """A conversation or a schema cannot be put to this model."""

@@ -1,0 +1,53 @@
+"""The prefix that all trees of an update begin with: it runs forwards once before them, and backwards once after."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drillyard.engine.attention import Slot, forward_nodes
+from drillyard.engine.recompute import recomputed, recomputing
+from drillyard.engine.trie import Trie
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.states: dict[Slot, Tensor] = {}
+
+    def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1hnd: Tensor) -> Tensor:
+        # Activation checkpointing runs a layer again, outside the graph.
+        self.states.setdefault(slot, states_1hnd)
+        return states_1hnd
+
+
+class SharedPrefix:
+    """Trees depend on it only through its keys and values, so the gradients at those are all that it needs of them."""
+
+    def __init__(self, model: Any, trie: Trie) -> None:
+        recorder = _Recorder()
+        with recomputing():
+            forward_nodes(model, trie, range(len(trie)), [], recorder)
+        self._size = len(trie)
+        self._states = recorder.states
+        # In float32, since the gradients of many trees add up here.
+        self._cuts = {
+            slot: one.detach().float().requires_grad_(one.requires_grad) for slot, one in self._states.items()
+        }
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def has_graph(self) -> bool:
+        """Reentrant checkpointing leaves none."""
+        return any(states.requires_grad for states in self._states.values())
+
+    def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1hnd: Tensor) -> Tensor:
+        return recomputed(lambda cut, own: torch.cat([cut.to(own.dtype), own], dim=2), self._cuts[slot], states_1hnd)
+
+    def backward(self) -> None:
+        reached = {slot: cut.grad for slot, cut in self._cuts.items() if cut.grad is not None}
+        states = [self._states[slot] for slot in reached]
+        torch.autograd.backward(
+            states, [grad.to(one.dtype) for grad, one in zip(reached.values(), states, strict=True)]
+        )

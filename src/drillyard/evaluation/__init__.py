@@ -1,0 +1,1 @@
+"""Playing policies on held-out scenarios, and scoring them."""

@@ -1,0 +1,174 @@
+"""Policies under evaluation, and their stored plays of a scenario set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from drillyard.context.run import Context
+from drillyard.envs import Scenario
+from drillyard.progress import progress
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import Manifest, digest_of
+from drillyard.records.scores import PLAYS, Plays
+from drillyard.records.training import START, WEIGHTS
+from drillyard.rollout.loop import Watcher, play
+from drillyard.rollout.policy import Policy, blind_by_role, scripted_policies
+from drillyard.rollout.records import transcript
+from drillyard.rollout.trajectory import Trajectory
+from drillyard.store.results import read_report
+
+if TYPE_CHECKING:
+    from drillyard.engine.base import Engine
+    from drillyard.models.chat import Chat
+    from drillyard.models.policy import ModelPolicy
+    from drillyard.registry.versions import Version
+
+#: Whole transcripts are kept for this many episodes of each play.
+TRANSCRIPTS = 16
+
+
+class Player(ABC):
+    def __init__(self, context: Context, name: str) -> None:
+        self.context = context
+        self.name = name
+
+    @abstractmethod
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        """Everything that decides its answers."""
+
+    @abstractmethod
+    def policy(self, grammar: bool) -> Policy: ...
+
+    def release(self) -> None:  # noqa: B027 (only models hold memory)
+        """Free what `policy` loaded."""
+
+    def plays(self, scenarios: Sequence[Scenario], *, unconstrained: bool = False) -> Plays:
+        """Stored, so a baseline whose score cannot have changed is not played twice."""
+        context = self.context
+        grammar = context.recipe.decoding.grammar and not unconstrained
+
+        def build(folder: Path) -> None:
+            with progress(f"play {self.name}", len(scenarios)) as advance:
+                played = self._play(
+                    scenarios, grammar, lambda runners, ended: advance(ended, f"turn {len(runners[0].transitions)}")
+                )
+            transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
+            results = [one.result(context.env.seats[one.scenario.seat]) for one in played]
+            record = Plays(episodes=results, transcripts=transcripts)
+            (folder / PLAYS).write_bytes(record.encode())
+
+        inputs = {
+            "env": context.env_identity,
+            "player": self.identity(grammar),
+            "scenarios": digest_of([vars(scenario) for scenario in scenarios]),
+            "seed": context.recipe.seed,
+        }
+        return context.store.load(Plays, context.store.produce(Kind.PLAYS, inputs, build), PLAYS)
+
+    def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
+        return play(self.context.env, self.policy(grammar), scenarios, seed=self.context.recipe.seed, watch=watch)
+
+
+class ScriptPlayer(Player):
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        return {"script": self.name}
+
+    def policy(self, grammar: bool) -> Policy:
+        return scripted_policies(self.context.env.scripts())[self.name]
+
+
+class BlindPlayer(Player):
+    """In each role, the blind policy that did best on training scenarios."""
+
+    def __init__(self, context: Context, by_role: Mapping[str, str]) -> None:
+        super().__init__(context, "blind")
+        self._by_role = by_role
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        return {"blind": self._by_role}
+
+    def policy(self, grammar: bool) -> Policy:
+        return blind_by_role(self.context.env, self._by_role)
+
+
+class ModelPlayer(Player):
+    """Never quantised, even after 4-bit training: that would hand the gate a weakened base to beat."""
+
+    def __init__(
+        self, context: Context, name: str, digest: str, folders: Callable[[], tuple[Path, Path | None]]
+    ) -> None:
+        """`folders` brings a model folder and, optionally, trained weights for it."""
+        super().__init__(context, name)
+        self._digest = digest
+        self._folders = folders
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        recipe = self.context.recipe
+        return {
+            "weights": self._digest,
+            "decoding": recipe.decoding.model_dump(mode="json") | {"grammar": grammar},
+            "max_new_tokens": recipe.train.max_new_tokens,
+            "compute": recipe.compute.arithmetic(),
+        }
+
+    @cached_property
+    def loaded(self) -> tuple["Engine", "Chat"]:
+        from drillyard.models.chat import Chat
+        from drillyard.models.hardware import choose_hardware
+        from drillyard.models.loading import build_engine, load_for_play
+
+        compute = self.context.recipe.compute
+        hardware = choose_hardware(compute)
+        folder, weights = self._folders()
+        chat = Chat(folder, self.context.recipe.decoding)
+        return build_engine(load_for_play(folder, hardware, weights), chat, compute), chat
+
+    def policy(self, grammar: bool, temperature: float = 0.0) -> "ModelPolicy":
+        from drillyard.models.policy import model_policy
+
+        # Cached keys differ by rounding from fresh ones, and a play must not depend on what was played before it.
+        self.loaded[0].reset_cache()
+        return model_policy(*self.loaded, self.context.recipe, temperature=temperature, unconstrained=not grammar)
+
+    def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
+        return self.policy(grammar).play(self.context.env, scenarios, seed=self.context.recipe.seed, watch=watch)
+
+    def release(self) -> None:
+        if self.__dict__.pop("loaded", None):
+            from drillyard.models.hardware import release_memory
+
+            release_memory()
+
+
+def base_player(context: Context, name: str = "base") -> ModelPlayer:
+    return ModelPlayer(context, name, context.base_identity, lambda: (context.base_folder, None))
+
+
+def trained_player(context: Context, training: Manifest, name: str = "trained", part: str = WEIGHTS) -> ModelPlayer:
+    digest = f"{context.start_identity}+{training.digest_under(part)}"
+    return ModelPlayer(context, name, digest, lambda: (context.start_folder, context.store.open(training, part)))
+
+
+def start_player(context: Context, training: Manifest) -> ModelPlayer:
+    """The policy at GRPO's step 0."""
+    if training.under(START):
+        return trained_player(context, training, "start", START)
+    return ModelPlayer(context, "start", context.start_identity, lambda: (context.start_folder, None))
+
+
+def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:
+    registry = context.workspace.registry
+    return ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
+
+
+def script_players(context: Context, best_blind: Mapping[str, str]) -> list[Player]:
+    names = scripted_policies(context.env.scripts()).keys() - {"bad"}
+    best = [BlindPlayer(context, best_blind)] if best_blind else []
+    return [*best, *(ScriptPlayer(context, name) for name in sorted(names, key=lambda name: (":" in name, name)))]
+
+
+def standard_players(context: Context, check: Manifest, train: Manifest) -> list[Player]:
+    models = [trained_player(context, train), start_player(context, train), base_player(context)]
+    return [*models, *script_players(context, read_report(context.store, check).blind)]

@@ -1,0 +1,99 @@
+"""Several players on the same held-out scenarios: scores, intervals and paired differences."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from drillyard.context.run import Context
+from drillyard.evaluation.players import ModelPlayer, Player
+from drillyard.gate.scores import differences_of, invalid_rate, score_of
+from drillyard.records.manifest import Manifest
+from drillyard.records.scenarios import EPISODES, HELDOUT
+from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
+from drillyard.report.tables import write_csv
+from drillyard.rollout.records import write_lines
+from drillyard.store.results import read_scenarios
+
+
+def scoreboard_inputs(context: Context, scenarios: Manifest, players: Sequence[Player]) -> dict[str, Any]:
+    recipe = context.recipe
+    return {
+        "env": context.env_identity,
+        "seed": recipe.seed,
+        "heldout": scenarios.digest_under(HELDOUT),
+        "episodes": scenarios.digest_under(EPISODES),
+        "unconstrained": recipe.evaluate.unconstrained,
+        "players": [[player.name, player.identity(recipe.decoding.grammar)] for player in players],
+    }
+
+
+def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Player], folder: Path) -> Scoreboard:
+    """The first player is the subject."""
+    from drillyard.report.plots import plot_scores
+
+    heldout, episodes = (read_scenarios(context.store, scenarios, name) for name in (HELDOUT, EPISODES))
+    unconstrained = heldout[: context.recipe.evaluate.unconstrained]
+    plays = AllPlays(heldout={}, episodes={})
+    invalid_rates = {}
+    for player in players:
+        plays.heldout[player.name] = player.plays(heldout)
+        if episodes:
+            plays.episodes[player.name] = player.plays(episodes)
+        if unconstrained and context.recipe.decoding.grammar and isinstance(player, ModelPlayer):
+            invalid_rates[player.name] = invalid_rate(player.plays(unconstrained, unconstrained=True).episodes)
+        player.release()
+    subject = players[0].name
+    board = Scoreboard(
+        subject=subject,
+        heldout={name: score_of(played.episodes) for name, played in plays.heldout.items()},
+        episodes={name: score_of(played.episodes) for name, played in plays.episodes.items()},
+        differences=differences_of(subject, plays.heldout),
+        episode_differences=differences_of(subject, plays.episodes),
+        unconstrained_invalid_rate=invalid_rates,
+    )
+    (folder / SCORES).write_bytes(board.encode())
+    (folder / PLAYED).write_bytes(plays.encode())
+    write_csv(folder / "scores.csv", _score_rows(board))
+    write_csv(folder / "episodes.csv", _episode_rows(plays))
+    write_lines(folder / "episodes.jsonl", _episode_rows(plays))
+    plot_scores(
+        {name: score for name, score in board.heldout.items() if is_headline(name)}, folder / "before_after.png"
+    )
+    return board
+
+
+def _score_rows(board: Scoreboard) -> list[dict[str, Any]]:
+    sets = {"heldout": (board.heldout, board.differences), "episodes": (board.episodes, board.episode_differences)}
+    return [
+        {"set": set_name, "policy": name, **score.model_dump(exclude={"by_difficulty", "by_role", "metrics"})}
+        | {f"lead_{key}": getattr(leads.get(name), key, None) for key in ("mean", "low", "high")}
+        | {f"metric_{key}": metric.mean for key, metric in score.metrics.items()}
+        for set_name, (scores, leads) in sets.items()
+        for name, score in scores.items()
+    ]
+
+
+def _episode_rows(plays: AllPlays) -> list[dict[str, Any]]:
+    return [
+        {"set": set_name, "policy": name, **episode.model_dump(exclude={"parts", "metrics"})}
+        | {f"part_{key}": value for key, value in episode.parts.items()}
+        | {f"metric_{key}": value for key, value in episode.metrics.items()}
+        for set_name, by_player in (("heldout", plays.heldout), ("episodes", plays.episodes))
+        for name, played in by_player.items()
+        for episode in played.episodes
+    ]
+
+
+def score_metrics(board: Scoreboard) -> dict[str, float | None]:
+    metrics: dict[str, float | None] = {}
+    for name, score in board.heldout.items():
+        if not is_headline(name):
+            continue
+        metrics |= {f"heldout/{name}/{key}": getattr(score, key) for key in ("mean", "low", "high", "invalid_rate")}
+        metrics[f"heldout/{name}/unconstrained_invalid_rate"] = board.unconstrained_invalid_rate.get(name)
+        if lead := board.differences.get(name):
+            metrics |= {f"lead/{board.subject}_over_{name}/{k}": getattr(lead, k) for k in ("mean", "low", "high")}
+        if whole := board.episodes.get(name):
+            metrics[f"episodes/{name}/return"] = whole.mean
+            metrics |= {f"episodes/{name}/{key}": metric.mean for key, metric in whole.metrics.items()}
+    return metrics

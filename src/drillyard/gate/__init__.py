@@ -1,0 +1,1 @@
+"""The rules of promotion, as pure functions of stored episodes. Released rules never change."""

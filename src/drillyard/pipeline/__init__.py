@@ -1,0 +1,1 @@
+"""The six steps, and the run that takes a recipe through them."""

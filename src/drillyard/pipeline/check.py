@@ -1,0 +1,93 @@
+"""Step 2: scripted policies try the reward before any weights load."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from drillyard.checks.duplicates import openings
+from drillyard.checks.findings import found, quote
+from drillyard.checks.runner import Subject, examine
+from drillyard.checks.supply import Demand, too_few_heldout
+from drillyard.context.prompting import Prompting
+from drillyard.context.run import Context
+from drillyard.context.scenarios import heldout_supply
+from drillyard.envs import Turn
+from drillyard.envs.adapters.row_task import RowTask
+from drillyard.errors import InputError, suggest
+from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.progress import say
+from drillyard.records.check import REPORT, Finding
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import Manifest
+from drillyard.records.scenarios import CHECK, HELDOUT, TRAIN
+from drillyard.records.steps import Step
+from drillyard.store.results import read_report, read_scenarios
+from drillyard.training.examples import read_examples
+
+_SAMPLED = 8
+
+
+def step(context: Context, earlier: Earlier) -> StepResult:
+    manifest = check(context, earlier[Step.SCENARIOS].manifest)
+    report = read_report(context.store, manifest)
+    for finding in report.findings:
+        if finding.severity == "warning":
+            say(f"  Warning ({finding.check}): {finding.message}")
+    metrics = {"check/passed": report.passed} | {f"check/{name}": score.mean for name, score in report.scores.items()}
+    return StepResult(manifest, metrics, on_recorded=lambda tracker, record: report.require_passed())
+
+
+def check(context: Context, scenarios: Manifest) -> Manifest:
+    recipe, prompting, demand = context.recipe, Prompting(context), Demand.of(context.recipe)
+    _require_known_roles(context)
+    inputs = {
+        "env": context.env_identity,
+        "scenarios": [scenarios.digest_under(name) for name in (CHECK, TRAIN, HELDOUT)],
+        "seed": recipe.seed,
+        "check": recipe.check.model_dump(),
+        "demand": vars(demand),
+        **prompting.identity,
+        "decoding": recipe.decoding.model_dump(mode="json"),
+    }
+
+    def build(folder: Path) -> None:
+        env, played = context.env, read_scenarios(context.store, scenarios, CHECK)
+        turns = [one.turn for one in openings(env, played[:_SAMPLED], [], 0)[0]]
+        if examples := context.own_file("train.warm_start_file"):
+            read_examples(examples, env, turns)  # A mistake in the file is heard now.
+        subject = Subject(
+            env=env,
+            fresh=lambda: replace(context).env,
+            played=played,
+            train=read_scenarios(context.store, scenarios, TRAIN),
+            heldout=read_scenarios(context.store, scenarios, HELDOUT),
+            window=prompting.window,
+            findings=[*too_few_heldout(demand, heldout_supply(context), env), *_misread(context, prompting, turns)],
+        )
+        report = examine(subject, recipe.check, recipe.seed)
+        if turns and prompting.chat:
+            report = report.model_copy(update={"prompt": prompting.chat.prompt_text(turns[0])})
+        (folder / REPORT).write_bytes(report.encode())
+
+    return context.store.produce(Kind.CHECK, inputs, build)
+
+
+def _require_known_roles(context: Context) -> None:
+    roles = set(context.env.seats.values())
+    for waiver in context.recipe.check.waive:
+        _, slash, role = waiver.partition("/")
+        if slash and role not in roles:
+            raise InputError(f"check.waive names {waiver}, but {role!r} is no role here. {suggest(role, roles)}")
+
+
+def _misread(context: Context, prompting: Prompting, turns: Sequence[Turn]) -> Iterator[Finding]:
+    """Where the model or a reward would get something other than the user means."""
+    if twice := next((turn for turn in turns if prompting.chat and prompting.chat.wraps_twice(turn)), None):
+        start = quote(str(twice.messages[-1]["content"]))
+        evidence = f"A prompt holds another model's chat template, and gets this model's around it: {start}."
+        yield found("templated-twice", evidence, "warning")
+    if isinstance(env := context.env, RowTask) and not env.reasons:
+        for reward in env.rewards:
+            if reward.reads_thought:
+                evidence = f"The reward {reward.name} looks for a thought, but the model is not asked for one."
+                yield found("thought-unseen", evidence, "warning")

@@ -1,0 +1,113 @@
+"""The whole pipeline in one process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from drillyard.context.run import Context
+from drillyard.errors import DrillyardError, RefusalError, redact
+from drillyard.pipeline.report import write_report
+from drillyard.pipeline.run import Run
+from drillyard.progress import say
+from drillyard.records.manifest import digest_of
+from drillyard.records.plan import StepRecord
+from drillyard.records.promotion import DECISION, Decision
+from drillyard.records.scores import Scoreboard
+from drillyard.records.steps import Step
+from drillyard.store.results import read_scoreboard
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run: Run
+    steps: dict[Step, StepRecord]
+    #: Where its HTML report is.
+    report: str | None
+    refusal: RefusalError | None = None
+
+    @property
+    def model_uri(self) -> str | None:
+        return self.steps[Step.PUBLISH].model_uri if Step.PUBLISH in self.steps else None
+
+    @property
+    def scoreboard(self) -> Scoreboard | None:
+        record = self.steps.get(Step.PUBLISH) or self.steps.get(Step.EVALUATE)
+        return read_scoreboard(self.run.context.store, record.manifest) if record else None
+
+    @property
+    def decision(self) -> Decision | None:
+        record = self.steps.get(Step.PROMOTE)
+        return self.run.context.store.load(Decision, record.manifest, DECISION) if record else None
+
+    def as_json(self) -> dict[str, Any]:
+        board, decision = self.scoreboard, self.decision
+        return {
+            "run_id": self.run.id,
+            "model_uri": self.model_uri,
+            "promoted": decision.promoted if decision else None,
+            "reasons": decision.reasons if decision else None,
+            "report": self.report,
+            "steps": {
+                step: {"digest": record.manifest.digest, "seconds": record.seconds, "reused": record.reused}
+                for step, record in self.steps.items()
+            },
+            **(board.as_json() if board else {"scores": None}),
+        }
+
+
+def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
+    """The same command continues an interrupted run; after a finished one, it starts a new run that reuses steps."""
+    plan = context.plan
+    user_code = plan.user_code and plan.user_code.digest
+    parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.start_identity
+    attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, context.code])
+    with _exclusive(context.workspace.home / "locks" / attempt[:24]):
+        run = Run.begin(context, attempt)
+        steps = {}
+        try:
+            for step in until.and_earlier():
+                steps[step] = run.execute(step)
+        except BaseException as error:
+            report = fail(run, str(error) or type(error).__name__, killed=isinstance(error, KeyboardInterrupt))
+            if not isinstance(error, RefusalError):
+                raise
+            return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), report, error)
+        return RunResult(run, steps, finish(run))
+
+
+def finish(run: Run) -> str:
+    """Returns the place of the report."""
+    report = write_report(run)
+    run.tracker.end("FINISHED")
+    run.context.store.leases.end(run.id)
+    return report
+
+
+def fail(run: Run, reason: str, *, killed: bool = False) -> str | None:
+    # The store or MLflow may be the very thing that failed, and the first error is the one to report.
+    report = None
+    with suppress(DrillyardError, OSError):
+        run.tracker.set_tags({"drillyard.failure": redact(reason)})
+        run.tracker.end("KILLED" if killed else "FAILED")
+    with suppress(DrillyardError, OSError):
+        run.context.store.leases.end(run.id)
+        report = write_report(run, reason)
+    return report
+
+
+@contextmanager
+def _exclusive(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Another process is running the same recipe in this home; waiting to reuse its results.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

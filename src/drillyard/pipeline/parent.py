@@ -1,0 +1,37 @@
+"""The champion that a recipe continues from."""
+
+from drillyard.errors import InputError
+from drillyard.progress import say
+from drillyard.promotion.log import PromotionLog
+from drillyard.recipe import Recipe
+from drillyard.records.plan import Parent, PinnedBase
+from drillyard.records.steps import Step
+from drillyard.store.results import finished_step, read_plan
+from drillyard.workspace import Workspace
+
+
+def find_parent(recipe: Recipe, workspace: Workspace) -> tuple[Parent, PinnedBase] | None:
+    """The champion and the base it was trained on, even if the recipe's revision has moved since."""
+    if recipe.train.continue_from is None:
+        return None
+    registry, name = workspace.registry, recipe.name
+    champion = PromotionLog(workspace.store, registry, name).settle()[1] if name in registry.names() else None
+    if champion is None:
+        say(f"{name} has no champion yet, so this run starts from the base model.")
+        return None
+    plan = read_plan(workspace.store, champion.run_id)
+    theirs, base = plan.recipe, plan.base
+    assert base is not None
+    for key, was, now in (
+        ("model.base", theirs.model.base, recipe.model.base),
+        ("model.revision", theirs.model.revision, recipe.model.revision),
+        ("model.adapter", theirs.model.adapter, recipe.model.adapter),
+        ("train.lora", theirs.train.lora, recipe.train.lora),
+    ):
+        if was != now and now != base.revision:
+            raise InputError(
+                f"{key} is {now}, but the champion {champion.uri} was trained with {was}. "
+                "Use the same, or remove train.continue_from."
+            )
+    train = finished_step(workspace.store, plan.run_id, Step.TRAIN).manifest
+    return Parent(name=name, version=champion.number, digest=champion.digest, run_id=plan.run_id, train=train), base

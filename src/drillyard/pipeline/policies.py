@@ -1,0 +1,54 @@
+"""From a policy's name on the command line to a player."""
+
+from pathlib import Path
+from typing import Any
+
+from drillyard.context.run import Context
+from drillyard.errors import InputError, suggest
+from drillyard.evaluation.players import BlindPlayer, ModelPlayer, Player, ScriptPlayer, base_player, version_player
+from drillyard.models.assembly import assemble
+from drillyard.models.base import base_folder, pin_base
+from drillyard.models.endpoint import Endpoint, EndpointPolicy
+from drillyard.models.files import adapter_files, folder_digest, require_model_folder
+from drillyard.pipeline.check import check
+from drillyard.pipeline.scenarios import scenarios
+from drillyard.recipe.settings import ModelSettings
+from drillyard.rollout.policy import Policy, scripted_policies
+from drillyard.store.results import read_report
+
+
+class EndpointPlayer(Player):
+    def __init__(self, context: Context, address: str) -> None:
+        super().__init__(context, address)
+        self._endpoint = Endpoint(address)
+
+    def identity(self, grammar: bool) -> dict[str, Any]:
+        # What answers at an address can change at any time, so its scores hold for one command only.
+        return {"endpoint": self.name, "run": self.context.plan.run_id, "grammar": grammar}
+
+    def policy(self, grammar: bool) -> Policy:
+        recipe = self.context.recipe
+        return EndpointPolicy(self._endpoint, recipe.train.max_new_tokens + recipe.decoding.reasoning_tokens, grammar)
+
+
+def find_player(context: Context, name: str) -> Player:
+    scripted = scripted_policies(context.env.scripts())
+    if name in scripted:
+        return ScriptPlayer(context, name)
+    if name == "base":
+        return base_player(context)
+    if name == "blind" and (best := read_report(context.store, check(context, scenarios(context))).blind):
+        return BlindPlayer(context, best)
+    if name.startswith(("http://", "https://")):
+        return EndpointPlayer(context, name)
+    if name.startswith("models:"):
+        return version_player(context, name, context.workspace.registry.resolve(name))
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        hint = suggest(name, [*scripted, "base", "blind"])
+        raise InputError(f"--policy {name} is no scripted policy, models:/ URI, model folder or URL. {hint}")
+    if adapter_files(folder):
+        base = pin_base(ModelSettings(base=str(folder.resolve())))
+        return ModelPlayer(context, name, base.start_identity, lambda: (assemble(base_folder(base), folder), None))
+    require_model_folder(folder, "--policy")
+    return ModelPlayer(context, name, folder_digest(folder), lambda: (assemble(folder), None))

@@ -1,0 +1,50 @@
+"""Step 6: move `champion` only on evidence. Plays are reused; the decision never is."""
+
+from drillyard.context.run import Context
+from drillyard.evaluation.stall import diagnose
+from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.promotion.decide import decide
+from drillyard.records.kinds import Kind
+from drillyard.records.promotion import DECISION, DECISION_TAG
+from drillyard.records.provenance import VERSION
+from drillyard.records.steps import Step
+from drillyard.records.training import SUMMARY, TrainingSummary
+from drillyard.rollout.records import read_lines
+from drillyard.store.results import merged_model, read_scoreboard
+from drillyard.store.store import key_for
+from drillyard.training.history import METRICS_FILE
+
+
+def step(context: Context, earlier: Earlier) -> StepResult:
+    store, registry = context.store, context.workspace.registry
+    merge = merged_model(store, earlier[Step.PUBLISH].manifest)
+    store.leases.mark(merge.kind, merge.key)
+    decision = decide(context, earlier, merge)
+    if not all(comparison.passed for comparison in decision.comparisons) and (stall := _stall(context, earlier)):
+        decision = decision.model_copy(update={"reasons": [*decision.reasons, stall]})
+    inputs = {"run": context.plan.run_id}
+    with store.scratch() as folder:
+        (folder / DECISION).write_bytes(decision.encode())
+        key = key_for(inputs | {"decision": decision.model_dump(mode="json")})
+        manifest = store.save(Kind.PROMOTE, key, inputs, folder)
+    version = registry.resolve(decision.model_uri)
+
+    def tag(statement: str) -> None:
+        if decision.evidence:
+            registry.tag_version(version, DECISION_TAG, statement)
+
+    return StepResult(
+        manifest,
+        {"promote/promoted": decision.promoted},
+        further_results=[decision.evidence] if decision.evidence else [],
+        links={VERSION: version.statement},
+        acted=decision.promoted,
+        on_attested=tag,
+    )
+
+
+def _stall(context: Context, earlier: Earlier) -> str | None:
+    store, train = context.store, earlier[Step.TRAIN].manifest
+    history, summary = read_lines(store.open(train, METRICS_FILE)), store.load(TrainingSummary, train, SUMMARY)
+    board = read_scoreboard(store, earlier[Step.PUBLISH].manifest)
+    return diagnose(board, history, summary.warm_start_losses, context.recipe.train)

@@ -1,0 +1,110 @@
+"""The report of a run, however far it got."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from drillyard import __version__
+from drillyard.errors import redact
+from drillyard.pipeline.run import Run
+from drillyard.records.check import CheckReport
+from drillyard.records.plan import StepRecord, run_folder
+from drillyard.records.promotion import DECISION, Decision
+from drillyard.records.scores import Scoreboard, is_headline
+from drillyard.records.steps import Step
+from drillyard.records.training import SUMMARY, TrainingSummary
+from drillyard.report.page import Headline, Page
+from drillyard.rollout.records import read_lines
+from drillyard.store.results import read_plays, read_report, read_scoreboard
+from drillyard.training.history import METRICS_FILE
+
+REPORT = "report.html"
+SHOWN_EPISODES = 8
+
+
+def write_report(run: Run, failure: str | None = None) -> str:
+    """Puts the page into the store and into MLflow. Returns its place in the store."""
+    store, key = run.context.store, f"{run_folder(run.id)}/{REPORT}"
+    html = render_report(run, failure)
+    store.backend.write(key, html)
+    with store.scratch() as folder:
+        (folder / REPORT).write_bytes(html)
+        run.tracker.log_file(folder / REPORT, "report")
+    return store.backend.locate(key)
+
+
+def render_report(run: Run, failure: str | None = None) -> bytes:
+    store, recipe = run.context.store, run.context.recipe
+    records = {step: record for step in Step if (record := run.record(step))}
+    manifests = {step: record.manifest for step, record in records.items()}
+    scored = manifests.get(Step.PUBLISH) or manifests.get(Step.EVALUATE)
+    board = read_scoreboard(store, scored) if scored else None
+    check = read_report(store, manifests[Step.CHECK]) if Step.CHECK in manifests else None
+    decision = store.load(Decision, manifests[Step.PROMOTE], DECISION) if Step.PROMOTE in manifests else None
+    episodes: list[dict[str, Any]] = []
+    # Without GRPO, `start` is the trained model itself.
+    before = "start" if recipe.train.steps else "base"
+    if scored and board:
+        plays, names = read_plays(store, scored).heldout, (before, board.subject)
+        pairs = zip(*(plays[name].transcripts[:SHOWN_EPISODES] for name in names), strict=True)
+        episodes = [dict(zip(names, pair, strict=True)) for pair in pairs]
+    page = Page(
+        name=recipe.name,
+        verdict=_verdict(records, check, board, decision, failure, before),
+        check=check,
+        steps=read_lines(store.open(manifests[Step.TRAIN], METRICS_FILE)) if Step.TRAIN in manifests else [],
+        board=board,
+        policies=list(filter(is_headline, board.heldout)) if board else [],
+        episodes=episodes,
+        facts=_facts(run, records),
+        records={str(step): record for step, record in records.items()},
+        recipe=yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
+    )
+    return page.html().encode(errors="replace")
+
+
+def _verdict(
+    records: Mapping[Step, StepRecord],
+    check: CheckReport | None,
+    board: Scoreboard | None,
+    decision: Decision | None,
+    failure: str | None,
+    before: str,
+) -> Headline:
+    if check and not check.passed:
+        errors = dict.fromkeys(finding.check for finding in check.findings if finding.severity == "error")
+        return Headline("bad", f"The reward check refused this run ({', '.join(errors)}), so nothing was trained.")
+    if failure:
+        step = next((step for step in Step if step not in records), Step.PROMOTE)
+        return Headline("bad", f"The run stopped at its {step} step.", redact(failure).splitlines())
+    gain = f"training changed the held-out return by {board.differences[before]}" if board else ""
+    if decision is None:
+        asked = f"The run ended after its {list(records)[-1]} step, as asked"
+        return Headline("neutral", f"{asked}; {gain}." if gain else f"{asked}.")
+    if decision.champion_uri == decision.model_uri:
+        status = "the new champion" if decision.promoted else "the champion already"
+        return Headline("good", f"{decision.model_uri} is {status}: {gain}.", decision.reasons)
+    return Headline("neutral", f"{decision.model_uri} is registered but not promoted; {gain}.", decision.reasons)
+
+
+def _facts(run: Run, records: Mapping[Step, StepRecord]) -> dict[str, str]:
+    plan = run.context.plan
+    facts = {"MLflow run": run.id, "Environment": plan.recipe.env.id, "Seed": str(plan.recipe.seed)}
+    if plan.user_code:
+        facts["Its files"] = f"{', '.join(plan.user_code.files)} ({plan.user_code.digest[:12]})"
+    if plan.base:
+        facts["Base model"] = f"{plan.base.source} at {plan.base.revision}"
+    if adapter := plan.base and plan.base.adapter:
+        facts["Its adapter"] = f"{adapter.source} at {adapter.revision}"
+    if plan.parent:
+        facts["Continues from"] = f"models:/{plan.parent.name}/{plan.parent.version}"
+    if Step.TRAIN in records:
+        training = run.context.store.load(TrainingSummary, records[Step.TRAIN].manifest, SUMMARY)
+        facts["Trained on"] = f"{training.device}, {training.precision}, {training.engine} engine"
+        if training.stopped:
+            facts["Stopped early"] = training.stopped
+    facts["Drillyard"] = f"{__version__} (code {run.context.code[:12]})"
+    if Step.PUBLISH in records:
+        facts["Verify with"] = f"drillyard audit {records[Step.PUBLISH].model_uri}"
+    return facts

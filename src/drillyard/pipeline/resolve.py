@@ -1,0 +1,52 @@
+"""Fixing, once, all that could drift during a run."""
+
+import uuid
+from datetime import date
+
+from drillyard.context.code import code_identity
+from drillyard.context.run import Context
+from drillyard.errors import InputError
+from drillyard.models.assembly import template_source
+from drillyard.models.base import pin_base
+from drillyard.pipeline.user_files import pin_dataset, store_user_code
+from drillyard.recipe import Recipe
+from drillyard.records.plan import Parent, PinnedBase, Plan
+from drillyard.workspace import Workspace
+
+
+def resolve(recipe: Recipe, workspace: Workspace, *, needs_model: bool = True) -> Context:
+    """A context whose run id stands in until MLflow gives one."""
+    recipe = pin_dataset(recipe)
+    plan = Plan(run_id=uuid.uuid4().hex, recipe=recipe, base=None, user_code=store_user_code(recipe, workspace.store))
+    context = Context(plan, workspace, code_identity())
+    _ = context.env  # A mistake in it is reported before the Hub is asked for anything.
+    if needs_model:
+        from drillyard.pipeline.parent import find_parent
+
+        parent, base = find_parent(recipe, workspace) or (None, pin_base(recipe.model, workspace.store))
+        context.plan = plan.model_copy(
+            update={"recipe": _with_base(recipe, base, parent), "base": base, "parent": parent}
+        )
+    return context
+
+
+def dated_recipe(context: Context) -> Recipe:
+    """With today's date, if the chat template prints one, so that a retry or a reproduction sees the same prompts."""
+    recipe = context.recipe
+    if recipe.decoding.date or not context.plan.base or "strftime_now" not in template_source(context.tokenizer_folder):
+        return recipe
+    return recipe.model_copy(update={"decoding": recipe.decoding.model_copy(update={"date": date.today()})})
+
+
+def _with_base(recipe: Recipe, base: PinnedBase, parent: Parent | None) -> Recipe:
+    """Checks and completes what depends on what the recipe's model turned out to be."""
+    train = recipe.train
+    if not (train.steps or train.warm_start_steps or train.warm_start_file or (base.adapter and not parent)):
+        raise InputError(
+            "train.steps is 0 and there is no warm start, so nothing would be trained. "
+            "Raise train.steps or train.warm_start_steps, or name a train.warm_start_file."
+        )
+    # Whoever names a 4-bit copy wants its smaller memory, unless the recipe says otherwise.
+    if base.four_bit and train.lora and "load_in_4bit" not in recipe.model.model_fields_set:
+        return recipe.model_copy(update={"model": recipe.model.model_copy(update={"load_in_4bit": True})})
+    return recipe

@@ -1,0 +1,90 @@
+"""Step 1: seeded scenario sets, as Parquet."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow.parquet as pq
+
+from drillyard.checks.supply import Demand
+from drillyard.context.prompting import Prompting
+from drillyard.context.run import Context
+from drillyard.context.scenarios import difficulties_of, draw_for, heldout_supply, recipe_span
+from drillyard.envs import Scenario, Span
+from drillyard.envs.adapters.row_task import RowTask
+from drillyard.envs.protocol import Split
+from drillyard.errors import InputError
+from drillyard.lineage.toolchain import installed_source
+from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.progress import say
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import Manifest
+from drillyard.records.plan import StepRecord
+from drillyard.records.scenarios import CHECK, EPISODES, HELDOUT, TRAIN, VALIDATION, write_scenarios
+
+if TYPE_CHECKING:
+    from drillyard.registry.tracking import Tracker
+
+
+_PURPOSES = {TRAIN: "training", VALIDATION: "validation", HELDOUT: "evaluation", EPISODES: "evaluation"}
+
+
+def step(context: Context, earlier: Earlier) -> StepResult:
+    store, env, manifest = context.store, context.env, scenarios(context)
+
+    def log_datasets(tracker: "Tracker", record: StepRecord) -> None:
+        for name, purpose in _PURPOSES.items():
+            if rows := pq.read_metadata(store.open(manifest, name)).num_rows:
+                uri = store.backend.locate(f"{manifest.folder}/{name}")
+                tracker.log_dataset(name.removesuffix(".parquet"), manifest.files[name].sha256, uri, rows, purpose)
+
+    facts = {
+        "inputs": [context.plan.user_code] if context.plan.user_code else [],
+        "source": installed_source(env, store.backend.mirror("")),
+        "remote": env.blocking or not env.replayable,
+    }
+    return StepResult(manifest, facts=facts, on_recorded=log_datasets)
+
+
+def scenarios(context: Context) -> Manifest:
+    recipe, settings = context.recipe, context.recipe.scenarios
+    span, demand = recipe_span(context), Demand.of(recipe)
+    validation = settings.validation if recipe.train.validate_every else 0
+
+    def draw(split: Split, count: int, span: Span) -> list[Scenario]:
+        drawn = draw_for(context, split, count, span, recipe.seed)
+        if count and not drawn:
+            raise InputError(
+                f"None of the environment's episodes falls into the {split} split. Offer more episodes or rows."
+            )
+        if len(drawn) < count:
+            say(f"  The environment has {len(drawn)} {split} episodes, fewer than the {count} asked for.")
+        return drawn
+
+    def build(folder: Path) -> None:
+        training = draw("train", max(settings.train, recipe.check.scenarios), span)
+        write_scenarios(training[: settings.train], folder / TRAIN)
+        write_scenarios(training[: recipe.check.scenarios], folder / CHECK)
+        write_scenarios(draw("validation", validation, span), folder / VALIDATION)
+        trial = demand.trial(available := heldout_supply(context))
+        if trial < settings.heldout:
+            say(
+                f"  Of {available} held-out episodes, {trial} go to evaluation and the rest to the gate's confirmation."
+            )
+        # Whole episodes start from the same ones, and must not use up the confirmation's either.
+        whole = min(recipe.evaluate.episodes, trial) if available < demand.plenty else recipe.evaluate.episodes
+        write_scenarios(draw("heldout", trial, span), folder / HELDOUT)
+        write_scenarios(draw("heldout", whole, Span()), folder / EPISODES)
+
+    inputs = {
+        "env": context.env_identity,
+        "seed": recipe.seed,
+        "difficulties": difficulties_of(context),
+        "roles": recipe.env.roles,
+        "check": recipe.check.scenarios,
+        "episodes": recipe.evaluate.episodes,
+        **settings.model_dump(),
+        "validation": validation,
+        "demand": vars(demand),
+        "prompts": Prompting(context).identity if isinstance(context.env, RowTask) else None,
+    }
+    return context.store.produce(Kind.SCENARIOS, inputs, build)

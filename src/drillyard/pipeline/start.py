@@ -1,0 +1,131 @@
+"""What comes before GRPO's first step: a rehearsal of the merge, and the warm start."""
+
+import json
+from collections.abc import Callable
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from drillyard.checks.duplicates import openings
+from drillyard.checks.runner import DEFAULT_TURNS
+from drillyard.context.run import Context
+from drillyard.envs.adapters.row_task import RowTask
+from drillyard.errors import InputError
+from drillyard.progress import say
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import Manifest
+from drillyard.records.scenarios import HELDOUT, TRAIN
+from drillyard.seeds import derive_seed
+from drillyard.store.results import read_scenarios
+from drillyard.training.batch_sampler import step_scenarios
+from drillyard.training.examples import Example, question, read_examples
+
+if TYPE_CHECKING:
+    from drillyard.training.learner import Learner
+
+_WEIGHTS, _LOSSES = "weights", "losses.json"
+_SETTINGS = {"warm_start_steps", "warm_start_from", "warm_start_learning_rate", "scenarios_per_step", "lora"}
+
+
+def rehearse_once(context: Context) -> None:
+    """The result is stored empty, so that a model that has passed is not tried again."""
+    recipe = context.recipe
+
+    def build(folder: Path) -> None:
+        from drillyard.training.rehearsal import rehearse
+
+        say("  Trying whether this model merges and reloads.")
+        with context.store.scratch() as scratch:
+            rehearse(recipe, context.start_folder, scratch)
+        (folder / "passed").touch()
+
+    inputs = {
+        "model": context.start_identity,
+        "lora": recipe.train.model_dump(mode="json", include={"lora"}),
+        "dtype": recipe.publish.dtype,
+        "compute": recipe.compute.arithmetic(),
+        "code": context.code,
+    }
+    context.store.produce(Kind.REHEARSAL, inputs, build)
+
+
+def warm_weights(
+    context: Context, scenarios: Manifest, parent: Path | None, inputs: dict[str, Any]
+) -> tuple[Path, list[float]] | None:
+    """The weights after the warm start, if the recipe has one, and its losses. `inputs` are those of training."""
+    recipe, store = context.recipe, context.store
+    if not (recipe.train.warm_start_steps or recipe.train.warm_start_file):
+        return None
+
+    def build(folder: Path) -> None:
+        from drillyard.training.learner import Learner
+
+        teach = _from_file(context, scenarios) if recipe.train.warm_start_file else _from_script(context, scenarios)
+        with Learner(recipe, context.start_folder, parent) as learner:
+            (folder / _LOSSES).write_text(json.dumps(teach(learner)))
+            learner.save(folder / _WEIGHTS)
+
+    # Stored apart, so that a retry or a change of GRPO's settings does not repeat it.
+    own = inputs | {"validation": None, "train": recipe.train.model_dump(mode="json", include=_SETTINGS)}
+    manifest = store.produce(Kind.WARM_START, own, build)
+    return store.open(manifest, _WEIGHTS), json.loads(store.open(manifest, _LOSSES).read_bytes())
+
+
+def _from_script(context: Context, scenarios: Manifest) -> Callable[["Learner"], list[float]]:
+    from drillyard.training.warm_start import warm_start
+
+    settings, seed, env = context.recipe.train, context.recipe.seed, context.env
+    teacher = getattr(env.scripts(), settings.warm_start_from)
+    if teacher is None:
+        raise InputError(
+            f"train.warm_start_from is {settings.warm_start_from}, but the environment has no such script. "
+            "Add it to scripts(), or set train.warm_start_steps: 0."
+        )
+    drawn = read_scenarios(context.store, scenarios, TRAIN)
+    return lambda learner: warm_start(learner.engine, learner.chat, env, teacher, drawn, settings, seed)
+
+
+def _from_file(context: Context, scenarios: Manifest) -> Callable[["Learner"], list[float]]:
+    from drillyard.training.warm_start import imitate
+
+    settings, seed = context.recipe.train, derive_seed(context.recipe.seed, "warm")
+    unseen = _without_heldout(context, scenarios)
+
+    def teach(learner: "Learner") -> list[float]:
+        chat, limit = learner.chat, learner.chat.context_limit
+        written = [[chat.demonstration(*answered) for answered in example.answers] for example in unseen]
+        fit = [rows for rows in written if not limit or all(len(r.context) + len(r.sampled) <= limit for r in rows)]
+        if not fit:
+            raise InputError(f"Every example in train.warm_start_file is longer than the context of {limit} tokens.")
+        if len(fit) < len(written):
+            say(f"  Left out {len(written) - len(fit)} of the {len(written)} examples as too long for the context.")
+        size = settings.scenarios_per_step
+        return imitate(
+            learner.engine,
+            lambda step: [row for rows in step_scenarios(fit, size, seed, step) for row in rows],
+            settings.warm_start_steps or ceil(len(fit) / size),
+            settings.warm_start_learning_rate,
+        )
+
+    return teach
+
+
+def _without_heldout(context: Context, scenarios: Manifest) -> list[Example]:
+    """A champion must be judged on what it never saw, and users keep examples and scenarios in one file."""
+    env, path = context.env, context.own_file("train.warm_start_file")
+    assert path is not None
+    train, heldout = (read_scenarios(context.store, scenarios, name) for name in (TRAIN, HELDOUT))
+    opened = openings(env, train, heldout, DEFAULT_TURNS)[0]
+    examples = read_examples(path, env, [one.turn for one in opened])
+    turns = [(one.turn, one.heldout) for one in opened]
+    if isinstance(env, RowTask):
+        turns += [(env.first_turn(row), split != "train") for row, split in env.rows_and_splits()]
+    # A question that training scenarios ask too, such as a game's first move, gives nothing away.
+    secret = {question(turn.messages) for turn, held in turns if held}
+    secret -= {question(turn.messages) for turn, held in turns if not held}
+    kept = [example for example in examples if not example.questions() & secret]
+    if not kept:
+        raise InputError("Every example in train.warm_start_file asks a held-out question. Give it other examples.")
+    if len(kept) < len(examples):
+        say(f"  Left out {len(examples) - len(kept)} of the {len(examples)} examples, whose questions are held out.")
+    return kept

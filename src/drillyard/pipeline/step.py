@@ -1,0 +1,37 @@
+"""What a step is to the code that orders the steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from drillyard.context.run import Context
+from drillyard.records.manifest import Manifest
+from drillyard.records.plan import StepRecord
+from drillyard.records.steps import Step
+
+if TYPE_CHECKING:
+    from drillyard.registry.tracking import Tracker
+
+#: The run's finished steps before the one at hand.
+Earlier = Mapping[Step, StepRecord]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """All that a step has to say. Its side effects are left to be called, so that a reproduction can omit them."""
+
+    manifest: Manifest
+    metrics: Mapping[str, float | None] = field(default_factory=dict)
+    #: For its statement: further results, further statements that it builds on, and fields of `Provenance`.
+    further_results: Sequence[Manifest] = ()
+    links: Mapping[str, str | None] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    #: It changed something outside the store, so it does not count as reused.
+    acted: bool = False
+    #: Called with the key of its statement. It returns the URI of a version that it has registered.
+    on_attested: Callable[[str], str | None] = lambda statement: None
+    #: Called once the step is on record. A refusal is raised here, after its evidence is safe.
+    on_recorded: Callable[["Tracker", StepRecord], None] = lambda tracker, record: None
+
+
+StepFunction = Callable[[Context, Earlier], StepResult]

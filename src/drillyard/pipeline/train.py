@@ -1,0 +1,161 @@
+"""Step 3: an optional warm start, then GRPO."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from drillyard.context.run import Context
+from drillyard.pipeline.start import rehearse_once, warm_weights
+from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.progress import say
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import Manifest
+from drillyard.records.scenarios import HELDOUT, TRAIN, VALIDATION
+from drillyard.records.steps import Step
+from drillyard.records.training import START, SUMMARY, WEIGHTS, TrainingSummary
+from drillyard.rollout.records import read_lines
+from drillyard.store.results import read_report, read_scenarios
+from drillyard.store.store import key_for
+from drillyard.training.checkpoints import Checkpoints
+from drillyard.training.history import METRICS_FILE, TrainingHistory
+from drillyard.training.launch import run_distributed
+
+if TYPE_CHECKING:
+    from drillyard.training.learner import Learner
+
+_NO_INPUTS = {"checkpoint_every", "tensorboard", "continue_from", "warm_start_file"}
+
+
+def step(context: Context, earlier: Earlier) -> StepResult:
+    store, plan = context.store, context.plan
+    assert plan.base is not None
+    read_report(store, earlier[Step.CHECK].manifest).require_passed()
+    manifest = train(context, earlier[Step.SCENARIOS].manifest)
+    history = read_lines(store.open(manifest, METRICS_FILE))
+    return StepResult(
+        manifest,
+        {"train/steps_done": len(history)},
+        facts={
+            "inputs": plan.base.archives,
+            "base": plan.base,
+            "base_files": context.base_files,
+            "parent": plan.parent,
+        },
+        on_recorded=lambda tracker, record: tracker.log_training(history),
+    )
+
+
+def train(context: Context, scenarios: Manifest) -> Manifest:
+    training = Training(context, scenarios)
+    manifest = context.store.produce(Kind.TRAIN, training.inputs, training.run_on_this_machine)
+    training.checkpoints.clear()
+    if stopped := context.store.load(TrainingSummary, manifest, SUMMARY).stopped:
+        say(f"  {stopped}")
+    return manifest
+
+
+class Training:
+    """Heavy modules are imported late, since a reused step should not wait for torch."""
+
+    def __init__(self, context: Context, scenarios: Manifest) -> None:
+        self._context = context
+        self._scenarios = scenarios
+        recipe, parent = context.recipe, context.plan.parent
+        self.inputs: dict[str, Any] = {
+            "env": context.env_identity,
+            "base": context.start_identity,
+            "parent": parent and parent.train.digest_under(WEIGHTS),
+            "four_bit": recipe.model.load_in_4bit,
+            "scenarios": scenarios.digest_under(TRAIN),
+            "validation": scenarios.digest_under(VALIDATION),
+            "seed": recipe.seed,
+            "decoding": recipe.decoding.model_dump(mode="json"),
+            "seats": recipe.env.model_dump(mode="json", include={"roles", "others"}),
+            # A lower budget after running out of memory must find the same checkpoints.
+            "compute": recipe.compute.arithmetic(),
+            "train": recipe.train.model_dump(mode="json", exclude=_NO_INPUTS),
+            # The examples are among the user's files, and those that ask held-out questions are left out.
+            "examples": recipe.train.warm_start_file and scenarios.digest_under(HELDOUT),
+        }
+        self.checkpoints = Checkpoints(context.store, key_for(self.inputs))
+
+    def run_on_this_machine(self, folder: Path) -> None:
+        from drillyard.models.hardware import count_processes
+
+        context = self._context
+        processes = count_processes(context.recipe.compute)
+        rehearse_once(context)
+        if processes == 1 or not context.recipe.train.steps:
+            self.run(folder)
+            return
+        self._start()  # Once, before the workers look for it.
+        arguments = ["-m", "drillyard.pipeline.worker", context.plan.run_id, str(folder)]
+        run_distributed(arguments, processes, context.workspace.as_environment())
+
+    def run(self, folder: Path) -> None:
+        """This process's part. Only the leader of a team writes to the folder."""
+        from drillyard.training.distributed import is_rank_zero
+        from drillyard.training.grpo import GrpoRun
+        from drillyard.training.learner import Learner
+        from drillyard.training.tensorboard import EventWriter
+
+        context, store, (start, losses) = self._context, self._context.store, self._start()
+        drawn, validation = (read_scenarios(store, self._scenarios, name) for name in (TRAIN, VALIDATION))
+        listeners = [context.report_training]
+
+        def report(steps: Sequence[dict[str, float]]) -> None:
+            for listener in listeners:
+                listener(steps)
+
+        with ExitStack() as stack:
+            if context.recipe.train.tensorboard:
+                events = EventWriter(context.workspace.home / "tensorboard" / context.recipe.name / context.plan.run_id)
+                listeners.append(stack.enter_context(closing(events)).report)
+            learner = stack.enter_context(Learner(context.recipe, context.start_folder, start))
+            history = TrainingHistory()
+            if context.recipe.train.steps:
+                grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)
+                history = grpo.train(stack.enter_context(store.scratch()))
+                del grpo  # It holds the model, which the learner is about to free.
+            if is_rank_zero():
+                _write_result(learner, history, start, losses, folder)
+
+    def _start(self) -> tuple[Path | None, list[float]]:
+        """The weights at GRPO's step 0, unless they are the starting model's, and the warm start's losses."""
+        context = self._context
+        parent = context.store.open(context.plan.parent.train, WEIGHTS) if context.plan.parent else None
+        # A parent has had its warm start, so it gets another only in a supervised run.
+        if parent and context.recipe.train.steps:
+            return parent, []
+        return warm_weights(context, self._scenarios, parent, self.inputs) or (parent, [])
+
+
+def _write_result(
+    learner: "Learner", history: TrainingHistory, start: Path | None, losses: list[float], folder: Path
+) -> None:
+    from drillyard.report.plots import plot_rewards
+
+    settings = learner.recipe.train
+    learner.save(folder / WEIGHTS)
+    if start:
+        shutil.copytree(start, folder / START)
+    history.write(folder)
+    plot_rewards(history.steps, folder / "reward_curve.png")
+    stopped = None
+    if len(history.steps) < settings.steps:
+        stopped = (
+            f"Training stopped at step {len(history.steps)} of {settings.steps}: for {settings.max_flat_steps} steps "
+            "every group's rollouts scored alike, so there was nothing to learn from. Unless the task is solved, "
+            "raise train.entropy_bonus or train.trl.temperature, or add train.warm_start_steps."
+        )
+    summary = TrainingSummary(
+        steps=len(history.steps),
+        device=learner.hardware.device,
+        precision=learner.hardware.precision,
+        engine=learner.engine.name,
+        stopped=stopped,
+        warm_start_losses=losses,
+    )
+    (folder / SUMMARY).write_bytes(summary.encode())

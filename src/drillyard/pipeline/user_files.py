@@ -1,0 +1,144 @@
+"""The user's own files that a recipe names, and the copy of them that a run works from."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from drillyard.envs.adapters.row_files import data_files, read_rows, row_text, with_texts
+from drillyard.envs.adapters.row_task import RowChoice
+from drillyard.errors import InputError, blaming
+from drillyard.recipe import Recipe
+from drillyard.recipe.task_files import (
+    DATA_KEY,
+    HUB_ROWS,
+    hub_dataset,
+    named_files,
+    own_files,
+    stored_name,
+    task_folder,
+)
+from drillyard.recipe.validation import validate
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import FileEntry, Manifest
+from drillyard.store import Store
+
+MAX_USER_CODE_BYTES = 256 * 1024**2
+#: Of a dataset that is larger than this and has a limit, only the rows that are read are kept.
+EXCERPT_FROM_BYTES = 16 * 1024**2
+
+
+def user_files(recipe: Recipe) -> dict[str, Path | bytes]:
+    """All that a recipe names on this machine, except models, by the names that they are stored under."""
+    folder = task_folder(recipe.env)
+    if folder is None and recipe.env.files:
+        raise InputError("env.files goes with a file of your own, such as an env.id of file.py:Class. Remove it.")
+    files: dict[str, Path | bytes] = {}
+    for key, (path, name) in own_files(recipe).items():
+        files |= _data(key, path, name, "train") if key == "train.warm_start_file" else {name: _one_file(key, path)}
+    for key, entry in named_files(recipe.env):
+        assert folder is not None
+        name = stored_name(entry, folder)
+        if key == DATA_KEY:
+            files |= _dataset(recipe, entry, name)
+        elif key == "env.files":
+            files |= {stored_name(path, folder): path for path in _listed(entry, folder)}
+        else:
+            files[name] = _one_file(key, entry)
+    if _size(files) > MAX_USER_CODE_BYTES:
+        raise InputError(
+            f"The dataset and env.files exceed the limit of {MAX_USER_CODE_BYTES // 1024**2} MiB. "
+            "List fewer files, or set env.options.limit to read only the first rows."
+        )
+    return files
+
+
+def store_user_code(recipe: Recipe, store: Store) -> Manifest | None:
+    """Steps read the stored copy, so an edit in mid-run changes nothing and an unlisted file cannot go stale."""
+    files, repo = user_files(recipe), hub_dataset(recipe.env)
+    if not files and not repo:
+        return None
+    inputs: dict[str, Any] = {
+        name: sha256(file).hexdigest() if isinstance(file, bytes) else FileEntry.of(file).sha256
+        for name, file in files.items()
+    }
+    if repo:
+        choice = _row_choice(pin_dataset(recipe))
+        inputs[HUB_ROWS] = {"repo": repo, **choice.model_dump()}
+
+    def build(folder: Path) -> None:
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(file, bytes):
+                (folder / name).write_bytes(file)
+            else:
+                shutil.copyfile(file, folder / name)
+        if repo:
+            from drillyard.envs.adapters.hub import download_rows
+
+            download_rows(repo, choice, folder / HUB_ROWS)
+
+    return store.produce(Kind.USER_CODE, inputs, build)
+
+
+def pin_dataset(recipe: Recipe) -> Recipe:
+    """With the revision of a dataset on the Hub replaced by its commit."""
+    if not (repo := hub_dataset(recipe.env)):
+        return recipe
+    from drillyard.envs.adapters.hub import dataset_commit
+
+    options = recipe.env.options | {"revision": dataset_commit(repo, _row_choice(recipe).revision)}
+    return recipe.model_copy(update={"env": recipe.env.model_copy(update={"options": options})})
+
+
+def _row_choice(recipe: Recipe) -> RowChoice:
+    options = {key: value for key, value in recipe.env.options.items() if key in RowChoice.model_fields}
+    return validate(RowChoice, options, ("env", "options"))
+
+
+def _dataset(recipe: Recipe, path: Path, name: str) -> dict[str, Path | bytes]:
+    options = recipe.env.options
+    files = _data(DATA_KEY, path, name, str(options.get("split", "train")))
+    # A class of the user's own may mean something else by these options, so its file stays whole while it can.
+    largest = EXCERPT_FROM_BYTES if recipe.env.id == "dataset" else MAX_USER_CODE_BYTES
+    if not options.get("limit") or _size(files) <= largest:
+        return files
+    choice = _row_choice(recipe)
+    columns = [str(options.get("prompt_column", "prompt")), *filter(None, [options.get("answer_column")])]
+    with blaming(path.name):
+        rows = read_rows(path, choice.limit, choice.wanted(columns))
+    excerpt = "".join(row_text(with_texts(row)) + "\n" for _, row in rows)
+    return {f"{name}/{re.sub(r'[^A-Za-z0-9._-]', '_', choice.split)}.jsonl": excerpt.encode()}
+
+
+def _data(key: str, path: Path, name: str, split: str) -> dict[str, Path | bytes]:
+    """One file, or those of a folder or a pattern that hold a split's rows."""
+    if not path.is_dir() and "*" not in str(path):
+        return {name: _one_file(key, path)}
+    with blaming(f"{key} {path}"):
+        return {f"{name}/{part}": file for part, file in data_files(path, split).items()}
+
+
+def _one_file(key: str, path: Path) -> Path:
+    if not path.exists():
+        raise InputError(f"{key} names {path}, which does not exist. Paths are relative to the recipe's file.")
+    if path.is_dir():
+        raise InputError(f"{key} names the folder {path}. Name one file.")
+    return path
+
+
+def _listed(entry: Path, folder: Path) -> Iterator[Path]:
+    paths = sorted(entry.rglob("*")) if entry.is_dir() else [_one_file("env.files", entry)]
+    if not entry.is_relative_to(folder):
+        raise InputError(f"env.files names {entry}, outside the folder of the task's code, {folder}. Move it there.")
+    for path in paths:
+        # Hidden files in a listed folder are caches, or credentials that must not reach the store.
+        hidden = any(part.startswith(".") or part == "__pycache__" for part in path.relative_to(entry).parts)
+        if path.is_file() and not hidden:
+            yield path
+
+
+def _size(files: dict[str, Path | bytes]) -> int:
+    return sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())

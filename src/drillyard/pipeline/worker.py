@@ -1,0 +1,46 @@
+"""One of several processes that train a run together: `python -m drillyard.pipeline.worker RUN_ID [FOLDER]`.
+
+With a folder, the train step on this machine started it and collects the result. Without, torchrun did, and the first
+rank stores the result for the train step to find.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from drillyard.envs.user_code import naming_user_code
+from drillyard.errors import DrillyardError, redact
+from drillyard.pipeline.run import Run
+from drillyard.pipeline.train import Training
+from drillyard.records.kinds import Kind
+from drillyard.records.steps import Step
+from drillyard.store.results import read_report
+from drillyard.store.store import key_for
+from drillyard.training.launch import end_with_launcher
+from drillyard.workspace import workspace_from_environment
+
+
+def work(run_id: str, folder: str | None = None) -> None:
+    if folder:
+        end_with_launcher()
+    run = Run.open(workspace_from_environment(), run_id)
+    store = run.context.store
+    store.leases.begin(run_id)
+    read_report(store, run.manifest(Step.CHECK)).require_passed()
+    training = Training(run.context, run.manifest(Step.SCENARIOS))
+    if folder:
+        training.run(Path(folder))
+    elif os.environ.get("RANK", "0") == "0":
+        store.produce(Kind.TRAIN, training.inputs, training.run)
+    elif store.find(Kind.TRAIN, key_for(training.inputs)) is None:
+        with store.scratch() as unused:
+            training.run(unused)
+
+
+if __name__ == "__main__":
+    try:
+        with naming_user_code():
+            work(*sys.argv[1:])
+    except DrillyardError as error:
+        print(redact(str(error)), file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Moving the champion alias: playing a candidate, the log of moves, and the moves that a person orders."""

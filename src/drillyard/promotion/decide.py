@@ -1,0 +1,67 @@
+"""The gate's decision on a candidate, and the move that follows a win."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from drillyard.context.run import Context
+from drillyard.gate.rules1 import all_passed, judge
+from drillyard.lineage.attestor import Attestor
+from drillyard.promotion.eligibility import candidate_faults, trained_on
+from drillyard.promotion.gate_evaluation import GateEvaluation
+from drillyard.promotion.log import PromotionLog, next_move
+from drillyard.records.manifest import Manifest
+from drillyard.records.merge import MODEL
+from drillyard.records.plan import StepRecord
+from drillyard.records.promotion import Decision, Move
+from drillyard.records.provenance import VERSION
+from drillyard.records.steps import Step
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Version
+
+
+def decide(context: Context, earlier: Mapping[Step, StepRecord], merge: Manifest) -> Decision:
+    scenarios, check, asked = earlier[Step.SCENARIOS].manifest, earlier[Step.CHECK].manifest, context.on_request
+    registry, recipe, run_id = context.workspace.registry, context.recipe, context.plan.run_id
+    candidate = registry.require_digest(recipe.name, merge.digest_under(MODEL))
+    log = PromotionLog(context.store, registry, recipe.name)
+    faults = None
+
+    def decided(champion: "Version | None", reasons: list[str], promoted: bool = False, **more: Any) -> Decision:
+        champion_uri = champion.uri if champion else None
+        return Decision(model_uri=candidate.uri, promoted=promoted, champion_uri=champion_uri, reasons=reasons, **more)
+
+    # Losing the race for the log's next entry means that there is a new champion to be measured against.
+    while True:
+        last, champion = log.settle()
+        if champion and champion.number == candidate.number:
+            if last and last.run_id == run_id and last.version == candidate.number:
+                # A retry finds the move that its first attempt made.
+                return decided(champion, last.reasons, True, comparisons=last.comparisons)
+            return decided(champion, [f"{candidate.uri} is the champion already."])
+        if not asked and (rollback := _rollback_of(log, candidate)):
+            advice = f"Only `drillyard promote {candidate.uri}` puts it before the gate again."
+            return decided(champion, [f"{rollback.by} rolled this version back at {rollback.at}. {advice}"])
+        if faults := candidate_faults(context, earlier, candidate) if faults is None else faults:
+            return decided(champion, [f"It fails its audit: {fault}" for fault in faults])
+        seen = {*trained_on(context, candidate), *(trained_on(context, champion) if champion else ())}
+        anchors = last.anchors if last else {}
+        result = GateEvaluation(context, scenarios, check, merge, candidate, champion, anchors, seen).play()
+        comparisons = judge(result.evidence)
+        reasons = [comparison.reason for comparison in comparisons]
+        grounds: dict[str, Any] = {"comparisons": comparisons, "evidence": result.manifest}
+        if not all_passed(comparisons):
+            return decided(champion, reasons, **grounds)
+        if not (asked or recipe.promote.automatic):
+            advice = f"It passed, and promote.automatic is off: `drillyard promote {candidate.uri}` moves the alias."
+            return decided(champion, [*reasons, advice], awaits_approval=True, **grounds)
+        facts = {"run_id": run_id, "reasons": reasons, "comparisons": comparisons, "anchors": result.anchors}
+        move = next_move(last, "promote", candidate, champion, **facts)
+        links = {VERSION: candidate.statement}
+        statement = Attestor(context, earlier).attest("move", links, results=[result.manifest], move=move)
+        if log.append(move.model_copy(update={"statement": statement})):
+            return decided(log.settle()[1], reasons, True, **grounds)
+
+
+def _rollback_of(log: PromotionLog, version: "Version") -> Move | None:
+    return next((move for move in log.moves() if move.kind == "rollback" and move.previous == version.number), None)

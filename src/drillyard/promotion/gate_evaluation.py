@@ -1,0 +1,159 @@
+"""Playing a candidate against its rivals, one stage at a time and no further than it keeps winning."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from drillyard.context.run import Context
+from drillyard.context.scenarios import draw_for, recipe_span
+from drillyard.envs import Scenario
+from drillyard.errors import InputError
+from drillyard.evaluation.players import BlindPlayer, ModelPlayer, Player, base_player, version_player
+from drillyard.gate.rules1 import all_passed, best_of, judge_unconfirmed
+from drillyard.records.kinds import Kind
+from drillyard.records.manifest import Manifest, digest_of
+from drillyard.records.merge import MODEL
+from drillyard.records.promotion import CANDIDATE, EVIDENCE, Evidence, Played
+from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, write_scenarios
+from drillyard.seeds import derive_seed
+from drillyard.store.results import read_report, read_scenarios
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Version
+
+
+@dataclass(frozen=True)
+class Result:
+    evidence: Evidence
+    #: The evidence and the scenario sets that only the gate plays.
+    manifest: Manifest
+    #: By regression set, the best version on it if the candidate is promoted.
+    anchors: dict[str, int]
+
+
+@dataclass
+class GateEvaluation:
+    context: Context
+    scenarios: Manifest
+    check: Manifest
+    merge: Manifest
+    candidate: "Version"
+    champion: "Version | None"
+    anchors: Mapping[str, int]
+    #: Episodes that the candidate, the champion or an ancestor of either was trained on.
+    seen: Set[str]
+
+    def play(self) -> Result:
+        settings, rivals = self.context.recipe.promote, self._rivals()
+        incumbent = next(iter(rivals))
+        evidence = Evidence(settings=settings, incumbent=incumbent, heldout=self._play(rivals, self._stored(HELDOUT)))
+        if settings.needs_whole_episodes:
+            whole = self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES))
+            evidence = evidence.model_copy(update={"episodes": whole})
+        sets: dict[str, list[Scenario]] = {}
+        anchors = dict(self.anchors)
+        if settings.regression.scenarios and all_passed(judge_unconfirmed(evidence)):
+            frozen = self._frozen()
+            sets[REGRESSION] = self._unseen(read_scenarios(self.context.store, frozen, REGRESSION))
+            played, anchors[frozen.key] = self._regress(rivals, sets[REGRESSION], anchors.get(frozen.key))
+            evidence = evidence.model_copy(update={"regression": played})
+        if settings.confirm_scenarios != 0 and all_passed(judge_unconfirmed(evidence)):
+            # A first champion need only be confirmed against the stronger baseline, which often spares a model's play.
+            rival = incumbent if self.champion else best_of(evidence.heldout, list(rivals))
+            sets[CONFIRMATION] = self._fresh()
+            played = self._play({rival: rivals[rival]}, sets[CONFIRMATION])
+            evidence = evidence.model_copy(update={"confirmation": played})
+        return Result(evidence, self._keep(evidence, sets), anchors)
+
+    @cached_property
+    def _player(self) -> ModelPlayer:
+        store = self.context.store
+        return ModelPlayer(self.context, "merged", self.candidate.digest, lambda: (store.open(self.merge, MODEL), None))
+
+    def _rivals(self) -> dict[str, Player]:
+        context, champion = self.context, self.champion
+        rivals: dict[str, Player] = {"the base model": base_player(context)}
+        if champion:
+            rivals = {f"the champion (version {champion.number})": version_player(context, "champion", champion)}
+        if blind := read_report(context.store, self.check).blind:
+            rivals["the best blind policy"] = BlindPlayer(context, blind)
+        return rivals
+
+    def _regress(
+        self, rivals: Mapping[str, Player], frozen: Sequence[Scenario], anchor: int | None
+    ) -> tuple[Played, int]:
+        """Against the best champion so far as well as the last, so that small losses cannot add up unseen."""
+        if self.champion is None:
+            return {}, self.candidate.number
+        incumbent = next(iter(rivals))
+        players = {incumbent: rivals[incumbent]}
+        numbers = {CANDIDATE: self.candidate.number, incumbent: self.champion.number}
+        best = self.context.workspace.registry.version(self.candidate.name, anchor) if anchor else None
+        if best and best.number not in numbers.values():
+            name = f"the best earlier champion (version {best.number})"
+            players[name], numbers[name] = version_player(self.context, "earlier champion", best), best.number
+        try:
+            played = self._play(players, frozen)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The environment cannot play the regression set that was frozen for {self.candidate.name} "
+                f"({type(error).__name__}: {error}). If the task has changed, set a new promote.regression.label."
+            ) from error
+        return played, numbers[best_of(played, list(numbers))]
+
+    def _play(self, rivals: Mapping[str, Player], scenarios: Sequence[Scenario]) -> Played:
+        played = {}
+        for name, player in {CANDIDATE: self._player, **rivals}.items():
+            played[name] = player.plays(scenarios).episodes if scenarios else []
+            player.release()
+        return played
+
+    def _stored(self, name: str) -> list[Scenario]:
+        return self._unseen(read_scenarios(self.context.store, self.scenarios, name))
+
+    def _unseen(self, scenarios: Sequence[Scenario]) -> list[Scenario]:
+        return [scenario for scenario in scenarios if scenario.episode not in self.seen]
+
+    def _frozen(self) -> Manifest:
+        """Neither the seed nor the code is part of the key, so the first draw stands for ever."""
+        recipe, settings = self.context.recipe, self.context.recipe.promote.regression
+        inputs = {"model": recipe.name, "env": recipe.env.name, "label": settings.label}
+
+        def build(folder: Path) -> None:
+            write_scenarios(self._draw(settings.scenarios, derive_seed(*inputs.values())), folder / REGRESSION)
+
+        return self.context.store.produce(Kind.REGRESSION, inputs, build)
+
+    def _fresh(self) -> list[Scenario]:
+        """Seeded by the candidate's weights, so that asking again is not another throw of the dice."""
+        context, recipe = self.context, self.context.recipe
+        count = recipe.promote.confirm_scenarios or recipe.scenarios.heldout
+
+        def build(folder: Path) -> None:
+            used = {scenario.episode for name in (HELDOUT, EPISODES) for scenario in self._stored(name)}
+            seed = derive_seed("confirmation", self.candidate.digest)
+            # Only an environment with few episodes repeats any, and needs the longer draw.
+            for wanted in (count, count + len(used)):
+                fresh = [scenario for scenario in self._draw(wanted, seed) if scenario.episode not in used]
+                if len(fresh) >= count:
+                    break
+            write_scenarios(fresh[:count], folder / CONFIRMATION)
+
+        inputs = {"scenarios": self.scenarios.key, "candidate": self.candidate.digest, "count": count}
+        drawn = context.store.produce(Kind.CONFIRMATION, inputs, build)
+        return self._unseen(read_scenarios(context.store, drawn, CONFIRMATION))
+
+    def _draw(self, count: int, seed: int) -> list[Scenario]:
+        return draw_for(self.context, "heldout", count, recipe_span(self.context), seed)
+
+    def _keep(self, evidence: Evidence, sets: Mapping[str, Sequence[Scenario]]) -> Manifest:
+        def build(folder: Path) -> None:
+            (folder / EVIDENCE).write_bytes(evidence.encode())
+            for name, scenarios in sets.items():
+                write_scenarios(scenarios, folder / name)
+
+        drawn = {name: [vars(scenario) for scenario in scenarios] for name, scenarios in sets.items()}
+        inputs = {"candidate": self.candidate.digest, "evidence": digest_of([evidence.model_dump(mode="json"), drawn])}
+        return self.context.store.produce(Kind.GATE, inputs, build)

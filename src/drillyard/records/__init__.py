@@ -1,0 +1,1 @@
+"""Every type that Drillyard stores, each with its own format number. Nothing here computes."""

@@ -1,0 +1,31 @@
+"""The decoding that a version was judged under. It is saved beside the weights, and servers follow it."""
+
+import datetime
+from typing import Any, Self
+
+from drillyard.envs import Environment
+from drillyard.recipe import Recipe
+from drillyard.records.base import Record
+
+DECODING = "decoding.json"
+
+
+class ServedDecoding(Record):
+    grammar: bool
+    tools: str
+    reasoning_tokens: int
+    max_context_tokens: int | None
+    #: What a chat template that prints the date is told.
+    date: datetime.date | None = None
+    max_new_tokens: int
+    #: For requests that bring no schema of their own.
+    action_schema: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, env: Environment) -> Self:
+        schema = env.action_schema() if recipe.decoding.grammar else None
+        return cls(
+            **recipe.decoding.model_dump(),
+            max_new_tokens=recipe.train.max_new_tokens,
+            action_schema=None if schema is None else dict(schema),
+        )

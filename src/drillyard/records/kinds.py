@@ -1,0 +1,33 @@
+"""The kinds of result in the store. A kind is the first part of a result's key."""
+
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    BASE = "base"
+    USER_CODE = "user-code"
+    UPLOADS = "uploads"
+    SCENARIOS = "scenarios"
+    CHECK = "check"
+    REHEARSAL = "rehearsal"
+    WARM_START = "warm-start"
+    CHECKPOINTS = "checkpoints"
+    TRAIN = "train"
+    PLAYS = "plays"
+    EVALUATE = "evaluate"
+    MERGE = "merge"
+    PUBLISH = "publish"
+    REGRESSION = "regression"
+    CONFIRMATION = "confirmation"
+    GATE = "gate"
+    PROMOTE = "promote"
+
+
+#: Clean-up never removes these: a schedule may name an upload, a Hub may drop a base, and a frozen set is for good.
+PERMANENT = frozenset({Kind.BASE, Kind.USER_CODE, Kind.UPLOADS, Kind.REGRESSION})
+#: The results that `clean --weights` may take weights from.
+WEIGHT_KINDS = frozenset({Kind.TRAIN, Kind.MERGE})
+
+
+def holds_weights(name: str) -> bool:
+    return name.endswith(".safetensors")

@@ -1,0 +1,77 @@
+"""What a run fixes when it begins, and its record of each finished step."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from drillyard.recipe import Recipe
+from drillyard.records.base import Record
+from drillyard.records.manifest import Manifest
+
+
+class PinnedBase(BaseModel):
+    """`revision` is a commit of the Hub, or the digest of a folder's files."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["hub", "folder", "s3"]
+    source: str
+    revision: str
+    #: The store's copy, after which nothing reads `source` again.
+    archive: Manifest | None = None
+    #: The user's own adapter for this base, which training starts from.
+    adapter: "PinnedBase | None" = None
+    #: The recipe named a 4-bit copy of this base.
+    four_bit: bool = False
+
+    @property
+    def archives(self) -> list[Manifest]:
+        return [pinned.archive for pinned in (self, self.adapter) if pinned and pinned.archive]
+
+    @property
+    def start_identity(self) -> str:
+        """Tells the weights that training starts from, adapter included, from all others."""
+        return f"{self.revision}+{self.adapter.revision}" if self.adapter else self.revision
+
+
+class Parent(BaseModel):
+    """The registered version that a run continues from."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    version: int
+    digest: str
+    run_id: str
+    #: Holds its adapter, which is trained on; its merged weights have been rounded.
+    train: Manifest
+
+
+class Plan(Record):
+    """Everything that could drift, fixed once. Every step and retry reads it."""
+
+    run_id: str
+    recipe: Recipe
+    #: None when no step of the run needs a model.
+    base: PinnedBase | None
+    #: The user's own files: the environment's, a chat template and supervised examples.
+    user_code: Manifest | None
+    parent: Parent | None = None
+
+
+class StepRecord(Record):
+    manifest: Manifest
+    seconds: float
+    reused: bool
+    #: The key of the step's statement.
+    statement: str
+    model_uri: str | None = None
+    metrics: dict[str, float | None] = {}
+
+
+def run_folder(run_id: str) -> str:
+    return f"runs/{run_id}"
+
+
+def run_key(run_id: str, name: str) -> str:
+    return f"{run_folder(run_id)}/{name}.json"

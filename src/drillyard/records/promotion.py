@@ -1,0 +1,99 @@
+"""The gate's evidence and decisions, and the moves of the champion alias."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from drillyard.recipe.promote import PromoteSettings
+from drillyard.records.base import Record
+from drillyard.records.manifest import Manifest
+from drillyard.records.scores import EpisodeResult
+from drillyard.stats.intervals import Interval
+
+Stage = Literal["trial", "guardrail", "regression", "confirmation"]
+
+
+class Comparison(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    stage: Stage
+    rival: str
+    #: The candidate minus the rival; for a fixed limit, the candidate's own value.
+    gain: Interval
+    passed: bool
+    reason: str
+
+
+EVIDENCE = "evidence.json"
+CANDIDATE = "the candidate"
+#: Each player's episodes on one scenario set.
+Played = dict[str, list[EpisodeResult]]
+
+
+class Evidence(Record):
+    """A set is empty when the gate had no need to play it."""
+
+    settings: PromoteSettings
+    #: The champion, or the base model while there is none.
+    incumbent: str
+    heldout: Played
+    episodes: Played = {}
+    regression: Played = {}
+    confirmation: Played = {}
+
+
+DECISION = "decision.json"
+
+
+class Decision(Record):
+    model_uri: str
+    #: This run made the version champion.
+    promoted: bool
+    #: The champion after the decision.
+    champion_uri: str | None
+    reasons: list[str]
+    comparisons: list[Comparison] = []
+    #: It passed the gate, and the recipe leaves the move to a person.
+    awaits_approval: bool = False
+    #: The episodes that the comparisons follow from.
+    evidence: Manifest | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"format", "evidence"})
+
+
+#: On the registered model: the last move that the aliases have followed.
+SETTLED_TAG = "drillyard.move"
+MoveKind = Literal["promote", "force", "rollback"]
+
+
+class Move(Record):
+    number: int
+    kind: MoveKind
+    version: int
+    digest: str
+    #: The champion that it replaced.
+    previous: int | None
+    #: The version that a rollback would restore.
+    fallback: int | None
+    at: str
+    by: str
+    reasons: list[str]
+    run_id: str | None = None
+    comparisons: list[Comparison] = []
+    #: By regression set, the champion that has scored best on it.
+    anchors: dict[str, int] = {}
+    #: Keys of the statements about the move before it, and about this one.
+    follows: str | None
+    statement: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"format", "anchors", "follows"})
+
+
+def log_folder(name: str, created: int) -> str:
+    """Where a model's moves are. Version numbers mean nothing once a model is deleted and created again."""
+    return f"promotions/{name}/{created}"
+
+
+DECISION_TAG = "drillyard.decision"

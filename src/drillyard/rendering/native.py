@@ -1,0 +1,72 @@
+"""Tool calls in a model's own format."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .arguments import JsonArguments, TaggedArguments
+from .errors import RenderError
+from .grammar import Rules, Schema, literal, loosely, quoted
+from .messages import Call
+from .template import Template
+
+
+@dataclass(frozen=True)
+class NativeCalls:
+    """`opening NAME ARGUMENTS (between NAME ARGUMENTS)* closing`"""
+
+    template: Template
+    arguments: JsonArguments | TaggedArguments
+    opening: str
+    between: str
+    closing: str
+
+    def write(self, calls: Sequence[Call]) -> str:
+        bodies = [call["name"] + self.arguments.write(call["arguments"]) for call in self.template.shield(calls)]
+        return self.opening + self.between.join(bodies) + self.closing
+
+    def read(self, text: str, tools: Sequence[Schema]) -> tuple[str, list[Call]] | None:
+        """Any remark before the calls, and the calls. None unless all of them are whole."""
+        parameters = {tool["name"]: tool["parameters"] for tool in tools}
+        known = "|".join(map(re.escape, sorted(parameters, key=len, reverse=True)))
+        # An unknown name is still a call: the environment says what is wrong with it.
+        name = re.compile(rf"(?:{known})(?![\w.-])|[\w.-]+")
+        start = text.find(self.template.split(self.opening.strip())[0].split()[0])
+        calls: list[Call] = []
+        lead = loosely(self.opening).match(text, start) if start >= 0 else None
+        while lead and (named := name.match(text, lead.end())):
+            if not (found := self.arguments.read(text, named.end(), parameters.get(named[0], {}))):
+                break
+            calls.append({"name": named[0], "arguments": found[0]})
+            if loosely(self.closing).fullmatch(text, found[1]):
+                return text[:start].strip(), calls
+            lead = loosely(self.between).match(text, found[1])
+        return None
+
+    def expression(self, schema: Schema, rules: Rules) -> str:
+        """The grammar of the calls that this schema allows in plain JSON."""
+        options = [f"{quoted(name)} {self.arguments.expression(fields, rules)}" for name, fields in _options(schema)]
+        call = rules.rule(" | ".join(options))
+        opening, between, closing = (
+            literal(text, self.template) for text in (self.opening, self.between, self.closing)
+        )
+        least = max(schema.get("minItems", 1), 1) - 1
+        most = schema["maxItems"] - 1 if "maxItems" in schema else ""
+        more = "" if most == 0 else f"({between} {call}){{{least},{most}}}"
+        return f"{opening} {call} {more} {closing}"
+
+
+def _options(schema: Schema) -> list[tuple[str, Schema]]:
+    shared = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+    try:
+        calls = [option["properties"] for option in schema["items"].get("anyOf", [schema["items"]])]
+        return [
+            (name, {**shared, **call["arguments"]})
+            for call in calls
+            for name in call["name"].get("enum") or [call["name"]["const"]]
+        ]
+    except (AttributeError, KeyError, TypeError):
+        raise RenderError(
+            "The schema of a turn with tools must be an array of objects with a fixed name and arguments. "
+            "Build it with calls_schema, or set decoding.tools: plain."
+        ) from None

@@ -1,0 +1,132 @@
+"""From a conversation to the tokens and grammar of a prompt, and from sampled tokens to an action."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from .errors import RenderError
+from .grammar import Rules, Schema, any_token_but, json_grammar, json_value
+from .messages import Message, fold_system, instruct, normalise, read_calls, to_json
+from .native import NativeCalls
+from .plain import spell_out
+from .probing import find_native_calls, shows_system_messages
+from .reasoning import Reasoning, in_thought, set_block, split_thought, with_prefill
+from .template import CLOSE, OPEN, Template
+from .templated import as_templated
+
+
+@dataclass(frozen=True)
+class Reading:
+    #: Tool calls are plain JSON here. An answer that cannot be read is left as it was written.
+    action: str
+    reasoning: str
+
+
+class Renderer:
+    """Wherever it takes tools, each is a mapping of name, description and parameters."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Sequence[int],
+        *,
+        reasoning_tokens: int,
+        plain_tools: bool,
+        today: date | None = None,
+    ) -> None:
+        self.template = Template(tokenizer, today)
+        self._stop_ids = stop_ids
+        self._plain_tools = plain_tools
+        self._has_system_role = shows_system_messages(self.template)
+        self._reasoning = Reasoning(self.template, stop_ids, reasoning_tokens) if reasoning_tokens else None
+        #: The most tokens that an answer can spend before its action.
+        self.preamble_tokens = reasoning_tokens + len(self._reasoning.ending) if self._reasoning else 0
+
+    @cached_property
+    def native(self) -> NativeCalls | None:
+        return None if self._plain_tools else find_native_calls(self.template)
+
+    def context(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Schema] = (),
+        earlier: Sequence[int] = (),
+        *,
+        prefill: str = "",
+        from_text: bool = False,
+    ) -> tuple[int, ...]:
+        """The tokens of a prompt.
+
+        `earlier` is a previous context and answer, whose ids are kept if the template keeps their text. The answer goes
+        on from `prefill`. With `from_text`, the last message is a dataset's own text, which may be templated already.
+        """
+        conversation, thinking = normalise(messages), self._reasoning is not None
+        if from_text and (text := as_templated(self.template, conversation[-1]["content"])):
+            if tools or len(conversation) > 1:
+                raise RenderError(
+                    "A prompt holds the chat template's markup already, so no system prompt or tools can be added to "
+                    "it. Remove those, or give the prompt without the template."
+                )
+            return self.template.encode(text + f"{OPEN}\n" if thinking and not in_thought(text) else text)
+        text = self._render(conversation, tools)
+        if prefill:
+            text = with_prefill(text, self.template.shield_answer(prefill), thinking=thinking)
+        elif thinking or not self.template.is_plain:  # Plain text that ends inside a thought is meant to.
+            text = set_block(text, thinking=thinking)
+        if earlier and text.startswith(kept := self.template.decode(earlier := self._without_stop(earlier))):
+            return (*earlier, *self.template.encode(text[len(kept) :]))
+        return self.template.encode(text)
+
+    def _render(self, conversation: list[Message], tools: Sequence[Schema]) -> str:
+        uses_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in conversation)
+        if uses_tools and not self.native:
+            conversation, tools = spell_out(conversation, tools), ()
+        told = self.template.is_plain and OPEN in conversation[-1]["content"]
+        if self._reasoning and self._reasoning.instruction and not told:
+            conversation = instruct(conversation, self._reasoning.instruction)
+        if not self._has_system_role:
+            conversation = fold_system(conversation)
+        return self.template.render(conversation, tools, thinking=self._reasoning is not None)
+
+    def grammar(self, schema: Schema | None, tools: Sequence[Schema] = ()) -> str | None:
+        """Without a schema, only the reasoning is held to its form and budget."""
+        thought, rules = self._reasoning.expression if self._reasoning else "", Rules()
+        if schema is None:
+            return rules.grammar(f"{thought} {any_token_but(self._stop_ids[:1])}*") if thought else None
+        if tools and self.native:
+            return rules.grammar(f"{thought} {self.native.expression(schema, rules)}")
+        return rules.grammar(f"{thought} {json_value(schema)}") if thought else json_grammar(schema)
+
+    def read(self, sampled: Sequence[int], tools: Sequence[Schema] = ()) -> Reading:
+        tokens = self._without_stop(sampled)
+        thought, action = self._reasoning.split(tokens) if self._reasoning else ((), tokens)
+        reasoning, text = self.template.decode(thought).strip(), self.template.decode(action)
+        if tools and self.native and (found := self.native.read(text, tools)):
+            return Reading(json.dumps(found[1]), f"{reasoning}\n{found[0]}".strip())
+        return Reading(text, reasoning)
+
+    def write(self, action: str, tools: Sequence[Schema] = ()) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """An answer as the model would write it: the tokens that are only context, and those that it is to learn.
+
+        An empty thought is context, or the model would learn not to think.
+        """
+        thought = ""
+        if self._reasoning or (CLOSE in self.template.controls and not self.template.is_plain):
+            thought, action = split_thought(action)
+        calls = read_calls(action) if tools else None
+        if tools and self.native and not calls and (found := self.native.read(action, tools)):
+            calls = found[1]
+        if calls and self.native:
+            text = self.native.write(calls)
+        else:
+            text = self.template.shield(to_json(calls)) if calls else self.template.shield_answer(action)
+        tokens = (*self.template.encode(text), self._stop_ids[0])
+        if self._reasoning and thought:
+            return (), (*self.template.encode(self.template.shield(f"{thought}\n")), *self._reasoning.ending, *tokens)
+        return self._reasoning.ending if self._reasoning else (), tokens
+
+    def _without_stop(self, tokens: Sequence[int]) -> Sequence[int]:
+        return tokens[:-1] if tokens and tokens[-1] in self._stop_ids else tokens

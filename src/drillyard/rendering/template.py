@@ -1,0 +1,92 @@
+"""A chat template and its tokenizer, kept from taking anybody's text for a control token."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date
+from typing import Any
+
+from jinja2 import TemplateError
+
+from .errors import RenderError
+
+# A noncharacter. Text is tokenised in pieces that end here, so no token can span it.
+_CUT = "\ufdd0"
+OPEN, CLOSE = "<think>", "</think>"
+#: The template of a model that has none: an answer follows straight on from the prompt's text.
+PLAIN_TEXT = (
+    "{% for message in messages %}{{ message.content }}"
+    "{% if message.role in ('system', 'assistant') and not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
+)
+
+
+class Template:
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
+        """`today` is what a template that prints the date takes it to be; by default, the clock's."""
+        self.tokenizer = tokenizer
+        self._today = today
+        source = str(tokenizer.chat_template)
+        self.is_plain = source.endswith(PLAIN_TEXT)
+        #: By their text. Qwen's <tool_call> and <think> steer the model, yet are not marked as special.
+        self.controls: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if len(token.content.strip()) > 1
+            and (token.special or (token.content[0] in "<[" and token.content in source))
+        }
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._markup = {OPEN, CLOSE} | {t.content for t in tokenizer.added_tokens_decoder.values() if not t.special}
+
+    def render(
+        self, messages: Sequence[Any], tools: Sequence[Any] = (), *, prompt: bool = True, thinking: bool = False
+    ) -> str:
+        listed = [{"type": "function", "function": tool} for tool in tools]
+        try:
+            return self.tokenizer.apply_chat_template(
+                self.shield(messages),
+                tools=self.shield(listed) or None,
+                add_generation_prompt=prompt,
+                enable_thinking=thinking,
+                tokenize=False,
+                chat_template=_dated(self.tokenizer.get_chat_template(None, listed or None), self._today),
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise RenderError(
+                f"The model's chat template refuses the conversation: {error}. "
+                "Change the messages, or use another model."
+            ) from error
+
+    def shield(self, value: Any) -> Any:
+        """A copy in which whatever spells a control token will be encoded as ordinary text."""
+        if isinstance(value, str):
+            while self._control.search(value):  # Control tokens can overlap.
+                value = self._control.sub(lambda found: found[0][0] + _CUT + found[0][1:], value)
+            return value
+        if isinstance(value, Mapping):
+            return {self.shield(key): self.shield(item) for key, item in value.items()}
+        return [self.shield(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def shield_answer(self, text: str) -> str:
+        """An answer may hold the markup of thoughts and calls, but no token that ends or begins a turn."""
+        return "".join(piece if piece in self._markup else self.shield(piece) for piece in self.split(text))
+
+    def split(self, text: str) -> list[str]:
+        """Control tokens, and the text between them."""
+        return [piece for piece in self._control.split(text) if piece]
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        # JSON can spell a lone surrogate, which no tokenizer takes.
+        pieces = text.encode(errors="replace").decode().split(_CUT)
+        return tuple(token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _dated(source: str, today: date | None) -> str:
+    """transformers lets no function into a template, so a macro takes the place of its clock."""
+    if today is None or "strftime_now" not in source:
+        return source
+    codes = sorted(set(re.findall(r"%-?[A-Za-z]", source)))
+    filters = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source

@@ -1,0 +1,1 @@
+"""Freeing space without losing what a version or a running job needs."""

@@ -1,0 +1,171 @@
+"""Freeing the store of what no version's audit and no running job needs."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from drillyard.errors import RefusalError
+from drillyard.lineage.signing import unseal
+from drillyard.lineage.statements import KEY, read_statement
+from drillyard.promotion.log import PromotionLog
+from drillyard.records.kinds import PERMANENT, WEIGHT_KINDS, Kind, holds_weights
+from drillyard.records.manifest import FileEntry
+from drillyard.records.plan import run_key
+from drillyard.records.provenance import PARENT, VERSION, Provenance, now
+from drillyard.registry.versions import WEIGHTS_REMOVED_TAG
+from drillyard.store.leases import LEASES, RUNNING
+from drillyard.workspace import Workspace
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Version
+
+DAY_SECONDS = 24 * 3600
+#: A job that was killed never lets go, so it counts as running only this long after its last step began.
+ABANDONED_SECONDS = 14 * DAY_SECONDS
+_REMOVABLE = "|".join([rf"{Kind.CHECKPOINTS}/\w+", *sorted(set(Kind) - PERMANENT - {Kind.CHECKPOINTS})])
+_RESULT = re.compile(rf"((?:{_REMOVABLE})/\w+)/.+")
+
+
+class Removal(BaseModel):
+    #: A result's folder in the store, or the URI of a version that loses its weights.
+    what: str
+    kind: str
+    files: int
+    bytes: int
+
+
+class Cleanup:
+    def __init__(self, workspace: Workspace, older_than_days: float, *, weights: bool, dry_run: bool) -> None:
+        self._store, self._backend, self._registry = workspace.store, workspace.store.backend, workspace.registry
+        self._cutoff = time.time() - older_than_days * DAY_SECONDS
+        self._weights, self._dry_run = weights, dry_run
+        self._listing = self._backend.listing("")
+        self._provenance = cache(self._read_provenance)
+
+    def run(self) -> list[Removal]:
+        registry = self._registry
+        registered = (version for name in registry.names() for version in registry.versions(name))
+        versions = {
+            version.statement: version for version in registered if version.statement and self._is_ours(version)
+        }
+        # The store may serve another MLflow too, whose versions this one cannot see.
+        foreign = [key for key in self._statements("register") if key not in versions and self._is_foreign(key)]
+        heads, moves = [*versions, *foreign], self._statements("move")
+        # Reading every chain first means that a damaged one stops the clean-up before it begins.
+        decisions = [(key, self._provenance(key).follows.get(VERSION)) for key in self._statements("promote")]
+        self._needed([*heads, *moves, *(key for key, head in decisions if head in heads)], weights=False)
+        parents = {self._provenance(key).follows.get(PARENT) for key in heads}
+        stripped = {key: self._strip(v) for key, v in versions.items() if key not in parents and self._may_strip(v)}
+        bare = {key for key, version in versions.items() if version.weights_removed or stripped.get(key)}
+        judged = [(key, key) for key in heads] + [(key, head) for key, head in decisions if head in heads]
+        needed = self._needed([*moves, *(key for key, head in judged if head not in bare)], weights=True)
+        needed |= self._needed([key for key, head in judged if head in bare], weights=False)
+        removals = [*(removal for removal in stripped.values() if removal and removal.files), *self._sweep(needed)]
+        if not self._dry_run:
+            self._forget_old_holds()
+        return removals
+
+    def _statements(self, step: str) -> list[str]:
+        return [key for key in self._listing if (match := KEY.fullmatch(key)) and match["step"] == step]
+
+    def _is_ours(self, version: "Version") -> bool:
+        """One MLflow may serve several stores. A version of another has left no trace in this one."""
+        return version.statement in self._listing or run_key(version.run_id, "plan") in self._listing
+
+    def _is_foreign(self, key: str) -> bool:
+        return self._registry.run_status(self._provenance(key).run_id or "") is None
+
+    def _needed(self, heads: Iterable[str], *, weights: bool) -> set[str]:
+        needed, pending = set(), list(heads)
+        while pending:
+            if (key := pending.pop()) not in needed:
+                provenance = self._provenance(key)
+                needed.add(key)
+                pending += provenance.follows.values()
+                for manifest in provenance.results:
+                    whole = weights or manifest.kind not in WEIGHT_KINDS
+                    needed |= {name for name in manifest.stored_files if whole or not holds_weights(name)}
+                    needed |= {manifest.own_key} if whole else set()
+        return needed
+
+    def _may_strip(self, version: "Version") -> bool:
+        assert version.statement
+        if not self._weights or self._listing.get(version.statement, (0, time.time()))[1] > self._cutoff:
+            return False
+        merge = self._provenance(self._provenance(version.statement).follows["publish"]).result_of(Kind.MERGE)
+        if self._held(f"{merge.kind}/{merge.key}") or version.number in self._registry.aliases(version.name).values():
+            return False
+        moves = PromotionLog(self._store, self._registry, version.name).moves()
+        return not any(version.number in (move.version, move.previous) for move in moves)
+
+    def _strip(self, version: "Version") -> Removal | None:
+        artifacts = self._registry.artifacts(version)
+        sizes = {name: size for name, size in artifacts.names().items() if holds_weights(name)}
+        if not self._dry_run:
+            if not version.weights_removed:
+                # A promotion holds the weights and then reads this tag, so one of the two sees the other.
+                self._registry.tag_version(version, WEIGHTS_REMOVED_TAG, now())
+                if not self._may_strip(version):
+                    self._registry.tag_version(version, WEIGHTS_REMOVED_TAG, "")
+                    return None
+            for name in sizes:
+                artifacts.delete(name)
+        return Removal(what=version.uri, kind="registered weights", files=len(sizes), bytes=sum(sizes.values()))
+
+    def _sweep(self, needed: set[str]) -> Iterator[Removal]:
+        results: dict[str, list[str]] = defaultdict(list)
+        for key in self._listing:
+            if (match := _RESULT.fullmatch(key)) and key not in needed:
+                results[match[1]].append(key)
+        for result, keys in results.items():
+            old = all(self._listing[key][1] <= self._cutoff for key in keys)
+            if old and not self._held(result) and (self._dry_run or self._remove(result, keys)):
+                size = sum(self._listing[key][0] for key in keys)
+                yield Removal(what=result, kind=result.partition("/")[0], files=len(keys), bytes=size)
+
+    def _remove(self, result: str, keys: list[str]) -> bool:
+        """A job marks a result, then looks for its manifest. This withdraws the manifest, then looks for marks."""
+        manifest = f"{result}/manifest.json"
+        if manifest in keys and (withdrawn := self._backend.read(manifest)):
+            self._backend.delete(manifest)
+            if self._held(result):
+                self._backend.create(manifest, withdrawn)
+                return False
+        for key in keys:
+            if key != manifest:
+                self._backend.delete(key)
+        return True
+
+    def _held(self, result: str) -> bool:
+        """By a running job, or by one that used it lately."""
+        # Checkpoints go by the key of the training that they are part of.
+        owner = f"train/{result.split('/')[1]}" if result.startswith("checkpoints/") else result
+        marks = self._backend.listing(f"{LEASES}/{owner}")
+        running = self._running() if marks else set()
+        return any(changed > self._cutoff or key.rpartition("/")[2] in running for key, (_, changed) in marks.items())
+
+    def _running(self) -> set[str]:
+        jobs = self._backend.listing(RUNNING).items()
+        return {key.rpartition("/")[2] for key, (_, changed) in jobs if changed > time.time() - ABANDONED_SECONDS}
+
+    def _forget_old_holds(self) -> None:
+        running, before = self._running(), min(self._cutoff, time.time() - ABANDONED_SECONDS)
+        for folder in (LEASES, RUNNING):
+            for key, (_, changed) in self._backend.listing(folder).items():
+                if changed <= before and key.rpartition("/")[2] not in running:
+                    self._backend.delete(key)
+
+    def _read_provenance(self, key: str) -> Provenance:
+        match = KEY.fullmatch(key)
+        data = match and self._backend.read(key)
+        if not (match and data and FileEntry.of_chunks([data]).sha256 == match["sha256"]):
+            raise RefusalError(
+                f"{self._backend.locate(key)} is missing or has changed, so there is no telling what its version "
+                "needs, and nothing was removed. Restore it, or delete the version."
+            )
+        return read_statement(unseal(data).payload, key)

@@ -1,1 +1,0 @@
-"""Resolving a run and ordering its steps."""

@@ -1,0 +1,66 @@
+"""A version's model card, and its push to the Hugging Face Hub."""
+
+import os
+from typing import TYPE_CHECKING
+
+from drillyard.errors import InputError, ServiceError, redact
+from drillyard.lineage.metadata import VersionMetadata
+from drillyard.models.hub import redact_hub_warnings
+from drillyard.progress import say
+from drillyard.promotion.log import PromotionLog
+from drillyard.records.kinds import Kind, holds_weights
+from drillyard.records.merge import MODEL
+from drillyard.report.card import model_card
+from drillyard.workspace import Workspace
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Version
+
+
+def card_of(workspace: Workspace, metadata: VersionMetadata) -> str:
+    return model_card(metadata, PromotionLog(workspace.store, workspace.registry, metadata.version.name).moves())
+
+
+def require_hub_token() -> None:
+    from huggingface_hub import get_token
+
+    if not get_token():
+        raise InputError("A push to the Hub needs a token that may write. Set HF_TOKEN, or run `hf auth login`.")
+
+
+def push_version(workspace: Workspace, version: "Version", repo: str, *, private: bool) -> str:
+    """One commit, or none if the repository holds these files already. Returns its URL."""
+    import huggingface_hub as hub
+
+    require_hub_token()
+    version.require_weights()
+    metadata = VersionMetadata.of(workspace, version)
+    merge = metadata.steps["publish"].result_of(Kind.MERGE)
+    folder = workspace.store.open(merge, MODEL)
+    names = [name.removeprefix(f"{MODEL}/") for name in merge.under(MODEL)]
+    additions = [hub.CommitOperationAdd(name, folder / name) for name in names]
+    additions.append(hub.CommitOperationAdd("README.md", card_of(workspace, metadata).encode()))
+    redact_hub_warnings()
+    api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    try:
+        api.create_repo(repo, private=private, exist_ok=True)
+        existing = api.model_info(repo)
+        if private and not existing.private:
+            raise InputError(
+                f"{repo} is public, so nothing was pushed. Make it private, or allow that with "
+                "publish.hub_private: false or `drillyard push --public`."
+            )
+        # An earlier version's shards would be loaded in place of, or beside, this one's.
+        present = [file.rfilename for file in existing.siblings or ()]
+        stale = [n for n in present if n not in names and "/" not in n and holds_weights(n.removesuffix(".index.json"))]
+        operations: list[hub.CommitOperation] = [*additions, *map(hub.CommitOperationDelete, stale)]
+        commit = api.create_commit(repo, operations, commit_message=f"{version.name}, version {version.number}")
+    except InputError:
+        raise
+    except Exception as error:  # The Hub's client lets the exceptions of its HTTP and Xet libraries through.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(f"The Hub does not let this token write to {repo}. Check HF_TOKEN.") from error
+        raise ServiceError(redact(f"The push to {repo} failed: {error}. The same command resumes.")) from error
+    url = redact(commit.commit_url)
+    say(f"  Pushed to {url}")
+    return url

@@ -1,0 +1,122 @@
+"""Any environment as an OpenEnv server, built from OpenEnv's own classes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from secrets import randbits
+from threading import Lock
+from typing import Any, get_args
+
+from openenv.core import env_server
+from openenv.core.env_server.types import EnvironmentMetadata
+
+from drillyard.envs import Environment, Scenario, Verdict
+from drillyard.envs.protocol import Split
+from drillyard.envs.user_code import naming_user_code
+from drillyard.rollout.loop import require_finite
+from drillyard.rollout.runner import EpisodeRunner
+from drillyard.rollout.trajectory import Answer, Trajectory
+
+
+class DrillyardAction(env_server.Action):
+    """The answer to a turn. With tools, it is a JSON list of {"name": ..., "arguments": {...}}."""
+
+    text: str = ""
+    #: Give up, as a player does that has run out of turns or context.
+    forfeit: bool = False
+
+
+class DrillyardObservation(env_server.Observation):
+    """The turn that waits, and the verdict on the last answer. The reward and its parts come at the end."""
+
+    scenario: str
+    messages: list[dict[str, Any]] = []
+    action_schema: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] = []
+    valid: bool = True
+    note: str = ""
+    parts: dict[str, float | None] = {}
+    metrics: dict[str, float] = {}
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    env: Environment
+    #: The scenarios, one or none, that a seed gives in a split.
+    draw: Callable[[Split, int], list[Scenario]]
+    #: None where results may not be reused.
+    version: str | None
+
+
+def openenv_app(offer: Offer, sessions: int) -> Any:
+    # Each session has a thread, and only a blocking environment expects to be called from several.
+    lock: AbstractContextManager[Any] = nullcontext() if offer.env.blocking else Lock()
+    return env_server.create_fastapi_app(
+        partial(_Session, offer, lock),
+        DrillyardAction,
+        DrillyardObservation,
+        max_concurrent_envs=sessions,
+        env_name=offer.name,
+    )
+
+
+class _Session(env_server.Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def __init__(self, offer: Offer, lock: AbstractContextManager[Any]) -> None:
+        super().__init__()
+        self._offer, self._lock = offer, lock
+        self._table: EpisodeRunner | None = None
+
+    def reset(self, seed: int | None = None, episode_id: str | None = None, split: Split = "train") -> Any:
+        if split not in get_args(Split) or not isinstance(seed, int | None):
+            raise ValueError(f"reset takes a whole number as seed, and one of {', '.join(get_args(Split))} as split.")
+        self.close()
+        env = self._offer.env
+        with self._lock, naming_user_code():
+            if not (drawn := self._offer.draw(split, randbits(48) if seed is None else seed)):
+                raise ValueError(f"The environment has no {split} episodes.")
+            episode = env.start(drawn[0])
+            try:
+                self._table = EpisodeRunner(env, drawn[0], 0, episode, every_seat=False)
+            except BaseException:
+                episode.close()
+                raise
+            return self._observation(self._table, Verdict(True))
+
+    def step(self, action: DrillyardAction, timeout_s: float | None = None) -> Any:
+        runner = self._table
+        if runner is None or runner.turn is None:
+            raise ValueError("No episode is under way. Send a reset first, over the same WebSocket.")
+        with self._lock, naming_user_code():
+            runner.advance(Answer(action.text, out_of_context=action.forfeit))
+            return self._observation(runner, Verdict(True) if action.forfeit else runner.transitions[-1].verdict)
+
+    @property
+    def state(self) -> Any:
+        runner = self._table
+        return env_server.State(
+            episode_id=runner and runner.scenario.id, step_count=len(runner.transitions) if runner else 0
+        )
+
+    def get_metadata(self) -> Any:
+        about = type(self._offer.env).__doc__ or self._offer.name
+        return EnvironmentMetadata(name=self._offer.name, description=about, version=self._offer.version)
+
+    def close(self) -> None:
+        if runner := self._table:
+            self._table = None
+            with self._lock:
+                runner.episode.close()
+
+    def _observation(self, runner: EpisodeRunner, verdict: Verdict) -> DrillyardObservation:
+        scenario = runner.scenario
+        told = partial(DrillyardObservation, scenario=scenario.id, valid=verdict.valid, note=verdict.note)
+        if turn := runner.turn:
+            return told(messages=turn.messages, action_schema=turn.schema, tools=[vars(tool) for tool in turn.tools])
+        (outcome,) = self._offer.env.score([runner.episode])
+        require_finite(scenario, outcome)
+        total = Trajectory(scenario, 0, (), outcome).total
+        return told(done=True, reward=total, parts=outcome.rewards.get(scenario.seat, {}), metrics=outcome.metrics)

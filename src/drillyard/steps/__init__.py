@@ -1,1 +1,0 @@
-"""The six steps, and what they share."""

@@ -1,0 +1,47 @@
+"""Reading a run's records, and those inside stored results."""
+
+from drillyard.envs import Scenario
+from drillyard.errors import InputError
+from drillyard.records.check import REPORT, CheckReport
+from drillyard.records.manifest import Manifest
+from drillyard.records.merge import MERGE
+from drillyard.records.plan import Plan, StepRecord, run_key
+from drillyard.records.scenarios import load_scenarios
+from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard
+from drillyard.records.steps import Step
+from drillyard.store import Store
+
+
+def merged_model(store: Store, publish: Manifest) -> Manifest:
+    return store.load(Manifest, publish, MERGE)
+
+
+def read_report(store: Store, manifest: Manifest) -> CheckReport:
+    return store.load(CheckReport, manifest, REPORT)
+
+
+def read_scoreboard(store: Store, manifest: Manifest) -> Scoreboard:
+    return store.load(Scoreboard, manifest, SCORES)
+
+
+def read_plays(store: Store, manifest: Manifest) -> AllPlays:
+    return store.load(AllPlays, manifest, PLAYED)
+
+
+def read_scenarios(store: Store, manifest: Manifest, name: str) -> list[Scenario]:
+    return load_scenarios(store.open(manifest, name))
+
+
+def read_plan(store: Store, run_id: str) -> Plan:
+    if (plan := store.read(Plan, run_key(run_id, "plan")) if run_id.isalnum() else None) is None:
+        raise InputError(
+            f"The store at {store.backend.locate('')} has no record of the run {run_id!r}. "
+            "Set DRILLYARD_STORE to the store that the run used."
+        )
+    return plan
+
+
+def finished_step(store: Store, run_id: str, step: Step) -> StepRecord:
+    if (record := store.read(StepRecord, run_key(run_id, step))) is None:
+        raise InputError(f"Run {run_id} has not finished its {step} step. Run the recipe again.")
+    return record

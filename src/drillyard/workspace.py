@@ -1,0 +1,46 @@
+"""Where a run's things are kept: the home folder, the store and MLflow."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from drillyard.store import Store, open_store
+
+if TYPE_CHECKING:
+    from drillyard.registry.versions import Registry
+
+
+@dataclass(frozen=True)
+class Workspace:
+    home: Path
+    store_location: str | None = None
+    tracking_uri: str | None = field(default=None, repr=False)
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that give another process this workspace."""
+        return {
+            "DRILLYARD_HOME": str(self.home),
+            "DRILLYARD_STORE": self.store_location or "",
+            "MLFLOW_TRACKING_URI": self.tracking_uri or "",
+        }
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.store_location, self.home)
+
+    @cached_property
+    def registry(self) -> "Registry":
+        from drillyard.registry.connection import Connection
+        from drillyard.registry.versions import Registry
+
+        return Registry(Connection(self.tracking_uri, self.home))
+
+
+def workspace_from_environment() -> Workspace:
+    return Workspace(
+        home=Path(os.environ.get("DRILLYARD_HOME") or ".drillyard").expanduser().resolve(),
+        store_location=os.environ.get("DRILLYARD_STORE") or None,
+        tracking_uri=os.environ.get("MLFLOW_TRACKING_URI") or None,
+    )
