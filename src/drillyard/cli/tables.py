@@ -53,7 +53,7 @@ def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
         invalid = f"{board.heldout[name].invalid_rate:.0%}" + ("" if free is None else f" ({free:.0%})")
         rows.append([name, str(board.heldout[name]), str(board.differences.get(name, "")), invalid])
     title = f"{board.heldout[board.subject].n} held-out scenarios, 95% intervals"
-    show_table(title, ["policy", "return", f"lead of {board.subject}", "invalid (no grammar)"], rows)
+    show_table(title, ["policy", "return", f"gain of {board.subject}", "invalid (no grammar)"], rows)
     if board.episodes:
         metrics = list(board.episodes[board.subject].metrics)
         rows = [
@@ -68,6 +68,8 @@ def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
 def show_decision(decision: "Decision") -> None:
     if decision.promoted:
         show_text(f"Promoted: {decision.model_uri} is the champion.")
+    elif decision.awaits_approval:
+        show_text(f"Waiting for approval: {decision.model_uri} has passed the gate.")
     elif decision.champion_uri != decision.model_uri:
         show_text(f"Not promoted: {decision.champion_uri or 'nobody'} is the champion.")
     for reason in decision.reasons:

@@ -48,7 +48,7 @@ def _event(job: Job) -> Event:
     if state.done and state.step is Step.PROMOTE and state.result:
         decision = job.workspace.store.load(Decision, state.result, DECISION)
         return Event(
-            event="promoted" if decision.promoted else "refused",
+            event="promoted" if decision.promoted else "awaiting_approval" if decision.awaits_approval else "refused",
             step=state.step,
             reasons=decision.reasons,
             model_uri=decision.model_uri,

@@ -16,7 +16,7 @@ _TEXT_CHARACTERS = 3000
 
 
 class Event(Record):
-    event: Literal["promoted", "refused", "failed"]
+    event: Literal["promoted", "awaiting_approval", "refused", "failed"]
     name: str | None
     step: str
     reasons: list[str]

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,9 +31,13 @@ TRANSCRIPTS = 16
 
 
 class Player(ABC):
+    """A named policy whose plays are stored."""
+
     def __init__(self, context: Context, name: str) -> None:
         self.context = context
         self.name = name
+        #: Holds the decoding that it plays under.
+        self.recipe = context.recipe
 
     @abstractmethod
     def identity(self, grammar: bool) -> dict[str, Any]:
@@ -47,7 +52,7 @@ class Player(ABC):
     def plays(self, scenarios: Sequence[Scenario], *, unconstrained: bool = False) -> Plays:
         """Stored, so a baseline whose score cannot have changed is not played twice."""
         context = self.context
-        grammar = context.recipe.decoding.grammar and not unconstrained
+        grammar = self.recipe.decoding.grammar and not unconstrained
 
         def build(folder: Path) -> None:
             with progress(f"play {self.name}", len(scenarios)) as advance:
@@ -94,7 +99,7 @@ class BlindPlayer(Player):
 
 
 class ModelPlayer(Player):
-    """Never quantised, even after 4-bit training: that would hand the gate a weakened base to beat."""
+    """A local model. It is never quantised, since that would hand the gate a weakened base to beat."""
 
     def __init__(
         self, context: Context, name: str, digest: str, folders: Callable[[], tuple[Path, Path | None]]
@@ -105,7 +110,7 @@ class ModelPlayer(Player):
         self._folders = folders
 
     def identity(self, grammar: bool) -> dict[str, Any]:
-        recipe = self.context.recipe
+        recipe = self.recipe
         return {
             "weights": self._digest,
             "decoding": recipe.decoding.model_dump(mode="json") | {"grammar": grammar},
@@ -122,7 +127,7 @@ class ModelPlayer(Player):
         compute = self.context.recipe.compute
         hardware = choose_hardware(compute)
         folder, weights = self._folders()
-        chat = Chat(folder, self.context.recipe.decoding)
+        chat = Chat(folder, self.recipe.decoding)
         return build_engine(load_for_play(folder, hardware, weights), chat, compute), chat
 
     def policy(self, grammar: bool, temperature: float = 0.0) -> "ModelPolicy":
@@ -130,7 +135,8 @@ class ModelPlayer(Player):
 
         # Cached keys differ by rounding from fresh ones, and a play must not depend on what was played before it.
         self.loaded[0].reset_cache()
-        return model_policy(*self.loaded, self.context.recipe, temperature=temperature, unconstrained=not grammar)
+        policy = model_policy(*self.loaded, self.recipe, temperature=temperature, unconstrained=not grammar)
+        return replace(policy, prompts_must_fit=self.recipe is self.context.recipe)
 
     def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
         return self.policy(grammar).play(self.context.env, scenarios, seed=self.context.recipe.seed, watch=watch)
@@ -159,8 +165,12 @@ def start_player(context: Context, training: Manifest) -> ModelPlayer:
 
 
 def version_player(context: Context, name: str, version: "Version") -> ModelPlayer:
+    """A registered version as it is served. Under another recipe's decoding, a champion could be made to lose."""
     registry = context.workspace.registry
-    return ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
+    player = ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
+    if decoding := registry.served_decoding(version):
+        player.recipe = decoding.applied_to(context.recipe)
+    return player
 
 
 def script_players(context: Context, best_blind: Mapping[str, str]) -> list[Player]:

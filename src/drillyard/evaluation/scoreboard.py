@@ -23,7 +23,7 @@ def scoreboard_inputs(context: Context, scenarios: Manifest, players: Sequence[P
         "heldout": scenarios.digest_under(HELDOUT),
         "episodes": scenarios.digest_under(EPISODES),
         "unconstrained": recipe.evaluate.unconstrained,
-        "players": [[player.name, player.identity(recipe.decoding.grammar)] for player in players],
+        "players": [[player.name, player.identity(player.recipe.decoding.grammar)] for player in players],
     }
 
 
@@ -39,7 +39,7 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
         plays.heldout[player.name] = player.plays(heldout)
         if episodes:
             plays.episodes[player.name] = player.plays(episodes)
-        if unconstrained and context.recipe.decoding.grammar and isinstance(player, ModelPlayer):
+        if unconstrained and player.recipe.decoding.grammar and isinstance(player, ModelPlayer):
             invalid_rates[player.name] = invalid_rate(player.plays(unconstrained, unconstrained=True).episodes)
         player.release()
     subject = players[0].name

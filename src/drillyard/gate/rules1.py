@@ -1,91 +1,53 @@
-"""The episodes that a promotion rests on, and the verdict that follows from them. Audit recomputes it."""
+"""Rules 1, by which the first release promoted. They only serve to audit its decisions, and must never change."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from drillyard.errors import suggest
-from drillyard.gate.comparisons import Standard, forbid_regression, require_gain, require_within
-from drillyard.recipe.promote import Guardrail, PromoteSettings
+import numpy as np
+
+from drillyard.gate.guardrails import figures, guard
+from drillyard.recipe.promote import PromoteSettings
 from drillyard.records.promotion import CANDIDATE, Comparison, Evidence, Played, Stage
 from drillyard.records.scores import EpisodeResult
-from drillyard.stats.intervals import CONFIDENCE, Returns, mean_interval, paired_difference
+from drillyard.stats.intervals import Returns, paired_difference, paired_values, skew_aware_interval
 
 
 def judge(evidence: Evidence) -> list[Comparison]:
-    """The candidate has won if every comparison passed."""
-    comparisons = judge_unconfirmed(evidence)
-    settings = evidence.settings
-    if settings.confirm_scenarios == 0 or not all_passed(comparisons):
-        return comparisons
-    least = max(2, min(settings.min_scenarios, settings.confirm_scenarios or settings.min_scenarios))
-    played = evidence.confirmation or {CANDIDATE: [], evidence.incumbent: []}
-    return [*comparisons, *_gains("confirmation", played, settings, least)]
-
-
-def judge_unconfirmed(evidence: Evidence) -> list[Comparison]:
+    """The comparisons have no reasons in words, since an audit compares only their figures."""
     settings = evidence.settings
     comparisons = list(_gains("trial", evidence.heldout, settings, settings.min_scenarios))
-    for guardrail in settings.guardrails:
-        played = evidence.episodes if guardrail.set == "episodes" else evidence.heldout
-        comparisons += _guard(guardrail, played, evidence.incumbent)
-    for rival, returns in _rivals(evidence.regression):
-        candidate = _values(evidence.regression[CANDIDATE])
-        comparisons.append(forbid_regression(candidate, rival, returns, settings.regression.max_drop))
-    return comparisons
+    for rail in settings.guardrails:
+        played = evidence.episodes if rail.set == "episodes" else evidence.heldout
+        comparisons += guard(rail, played, evidence.incumbent, partial(_figure, rail.metric))
+    for rival, ours, theirs in _pairs(evidence.regression):
+        gain = paired_difference(ours, theirs)
+        passed = not gain.below(-settings.regression.max_drop)
+        comparisons.append(Comparison(stage="regression", rival=rival, gain=gain, passed=passed, reason=""))
+    if settings.confirm_scenarios == 0 or not comparisons or not all(one.passed for one in comparisons):
+        return comparisons
+    fewest = max(2, min(settings.min_scenarios, settings.confirm_scenarios or settings.min_scenarios))
+    played = evidence.confirmation or {CANDIDATE: [], evidence.incumbent: []}
+    return [*comparisons, *_gains("confirmation", played, settings, fewest)]
 
 
-def all_passed(comparisons: Sequence[Comparison]) -> bool:
-    return bool(comparisons) and all(comparison.passed for comparison in comparisons)
+def _gains(stage: Stage, played: Played, settings: PromoteSettings, fewest: int) -> Iterator[Comparison]:
+    for rival, ours, theirs in _pairs(played):
+        gain = skew_aware_interval(paired_values(ours, theirs), settings.confidence)
+        least = 0.02 * max(_spread(ours), _spread(theirs)) if settings.min_gain is None else settings.min_gain
+        yield Comparison(stage=stage, rival=rival, gain=gain, passed=gain.n >= fewest and gain.above(least), reason="")
 
 
-def best_of(played: Played, names: Sequence[str]) -> str:
-    """By mean return; the first of equals."""
-    return max(names, key=lambda name: mean_interval(episode.total for episode in played[name]).mean or 0.0)
+def _pairs(played: Played) -> list[tuple[str, Returns, Returns]]:
+    return [(name, _returns(played[CANDIDATE]), _returns(played[name])) for name in played if name != CANDIDATE]
 
 
-def _gains(stage: Stage, played: Played, settings: PromoteSettings, least: int) -> Iterator[Comparison]:
-    standard = Standard(settings.confidence, settings.min_gain, least)
-    for rival, returns in _rivals(played):
-        yield require_gain(stage, _values(played[CANDIDATE]), rival, returns, standard)
+def _returns(episodes: Sequence[EpisodeResult]) -> Returns:
+    return {episode.scenario: episode.total for episode in episodes}
 
 
-def _guard(rail: Guardrail, played: Played, incumbent: str) -> Iterator[Comparison]:
-    ours, theirs = played.get(CANDIDATE, []), played.get(incumbent, [])
-    kind = "whole-episode" if rail.set == "episodes" else "held-out"
-    if rail.metric not in (known := {name for episode in ours for name in _figures(episode)}):
-        reason = f"Guardrail broken: no {kind} result has a figure named {rail.metric}. {suggest(rail.metric, known)}"
-        yield Comparison(stage="guardrail", rival=incumbent, gain=mean_interval([]), passed=False, reason=reason)
-        return
-    confidence, strict = rail.confidence or CONFIDENCE, rail.confidence is not None
-    for group in dict.fromkeys(_group(rail, episode) for episode in ours):
-        left, right = (_values([e for e in side if _group(rail, e) == group], rail.metric) for side in (ours, theirs))
-        what = f"{kind} {rail.metric}{group}"
-        if rail.at_least is not None or rail.at_most is not None:
-            value = mean_interval(left.values(), confidence)
-            yield require_within(what, "a fixed limit", value, rail.at_least, rail.at_most, whole_interval=strict)
-        if rail.max_drop is not None or rail.max_rise is not None:
-            change, what = paired_difference(left, right, confidence), f"the change from {incumbent} in {what}"
-            floor = None if rail.max_drop is None else 0.0 - rail.max_drop
-            yield require_within(what, incumbent, change, floor, rail.max_rise, whole_interval=strict)
+def _figure(name: str, episode: EpisodeResult) -> float | None:
+    return figures(episode).get(name)
 
 
-def _group(rail: Guardrail, episode: EpisodeResult) -> str:
-    return f" ({rail.each} {getattr(episode, rail.each)})" if rail.each else ""
-
-
-def _rivals(played: Played) -> list[tuple[str, Returns]]:
-    return [(name, _values(episodes)) for name, episodes in played.items() if name != CANDIDATE]
-
-
-def _values(episodes: Sequence[EpisodeResult], figure: str = "return") -> Returns:
-    return {episode.scenario: _figures(episode).get(figure) for episode in episodes}
-
-
-def _figures(episode: EpisodeResult) -> Mapping[str, float | None]:
-    return {
-        **episode.parts,
-        **episode.metrics,
-        "return": episode.total,
-        "invalid_rate": episode.invalid_turns / episode.turns if episode.turns else None,
-        "ran_out_rate": float(episode.ran_out_of is not None),
-        "unscored_rate": float(episode.total is None),
-    }
+def _spread(returns: Returns) -> float:
+    return float(np.std([value for value in returns.values() if value is not None] or [0.0]))

@@ -18,7 +18,11 @@ def copied_to_mlflow(manifest: Manifest) -> list[str]:
 
 
 class Chain:
-    def __init__(self, verifier: Verifier) -> None:
+    """The statements behind a version, and the checks on each."""
+
+    def __init__(self, verifier: Verifier, *, ancestors_files: bool = True) -> None:
+        """Without `ancestors_files`, only the statements and signatures of earlier generations are verified."""
+        self._ancestors_files = ancestors_files
         self.verifier = verifier
         self.consistency = ConsistencyChecks(verifier)
         #: For each statement that was reached, whether all about it is in order.
@@ -94,6 +98,13 @@ class Chain:
             return {}
         # A line may be older than the signing key. Only an auditor's own list of keys binds its ancestors.
         self.check_signature(key, strict=verifier.trust.listed or not inherited)
+        if self._ancestors_files or not inherited:
+            self._check_contents(key, provenance, inherited)
+        self.sound[key] = verifier.faults_met == faults
+        return provenance.follows
+
+    def _check_contents(self, key: str, provenance: Provenance, inherited: bool) -> None:
+        verifier = self.verifier
         self._check_files(provenance, pruned=not inherited and bool(verifier.source.entry.weights_removed))
         self._note_limits(provenance)
         try:
@@ -103,8 +114,6 @@ class Chain:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             message = f"{verifier.locate(key)} and its files do not fit together ({type(error).__name__})."
             verifier.fault("statement", message)
-        self.sound[key] = verifier.faults_met == faults
-        return provenance.follows
 
     def _check_files(self, provenance: Provenance, *, pruned: bool) -> None:
         verifier = self.verifier

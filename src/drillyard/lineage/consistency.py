@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from drillyard.gate.rules1 import all_passed, judge
 from drillyard.gate.scores import differences_of, score_of
+from drillyard.gate.verdict import all_passed, judge
 from drillyard.lineage.verifier import Verifier
 from drillyard.recipe.promote import PromoteSettings
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
 from drillyard.records.merge import MODEL
-from drillyard.records.promotion import DECISION, EVIDENCE, Comparison, Decision, Evidence
+from drillyard.records.promotion import DECISION, EVIDENCE, Comparison, Decision, Evidence, beside_start
 from drillyard.records.provenance import PARENT, VERSION, Provenance
 from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, TRAIN, VALIDATION
 from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard
@@ -125,11 +125,13 @@ class ConsistencyChecks:
         heldout, fresh = verifier.episodes(sets, HELDOUT), verifier.episodes(gate, CONFIRMATION)
         merge = verifier.linked(verifier.linked(provenance, VERSION), "publish").result_of(Kind.MERGE)
         drawn = (heldout, verifier.episodes(sets, EPISODES), verifier.episodes(gate, REGRESSION), fresh)
+        plays = verifier.load(AllPlays, verifier.linked(provenance, "publish").result, PLAYED)
         played = (evidence.heldout, evidence.episodes, evidence.regression, evidence.confirmation)
         if (
             evidence.settings != PromoteSettings.model_validate((provenance.recipe or {})["promote"])
             or gate.inputs["candidate"] != merge.digest_under(MODEL)
             or set(heldout.values()) & set(fresh.values())
+            or (evidence.rules > 1 and (evidence.start_heldout, evidence.start_episodes) != beside_start(plays))
             or any(e.scenario not in ids for ids, p in zip(drawn, played, strict=True) for es in p.values() for e in es)
         ):
             message = "is not about this model, its recipe's settings and its stored, separate scenario sets"
@@ -137,7 +139,7 @@ class ConsistencyChecks:
         comparisons = judge(evidence)
         # The wording is left out, since a later release may change it.
         figures = [[c.model_dump(exclude={"reason"}) for c in side] for side in (recorded, comparisons)]
-        if not _alike(*figures) or won != all_passed(comparisons):
+        if not _alike(*figures) or won != (bool(comparisons) and all_passed(comparisons)):
             verifier.fault("decision", f"The decision in {place} does not follow from the stored episodes.")
         self._separate(provenance, gate, (REGRESSION, CONFIRMATION))
 

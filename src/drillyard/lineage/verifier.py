@@ -85,9 +85,9 @@ class Verifier:
             return None
 
     def load(self, record: type[Stored], manifest: Manifest, name: str) -> Stored:
-        loaded = record.model_validate_json(self._content(manifest, name))
-        record.require_readable(loaded.format, name)
-        return loaded
+        data = self._content(manifest, name)
+        record.require_readable(Record.model_validate_json(data).format, name)
+        return record.model_validate_json(data)
 
     def episodes(self, manifest: Manifest, name: str) -> dict[str, str]:
         """The episode of each scenario in a stored set."""

@@ -34,6 +34,8 @@ class ModelPolicy:
     max_new_tokens: int
     grammar: bool
     temperature: float = 0.0
+    #: If not, a first prompt that is too long loses the episode, as it would for a version that is being served.
+    prompts_must_fit: bool = True
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         prompts = [self._prompt(request) for request in requests]
@@ -64,7 +66,7 @@ class ModelPolicy:
         if limit is None or len(context) + new_tokens <= limit:
             grammar = self.chat.grammar(turn, constrained=self.grammar)
             return Prompt(context, new_tokens, request.seed, grammar, None if grammar else self._hint(turn))
-        if request.history:
+        if request.history or not self.prompts_must_fit:
             return None
         by_recipe = limit == self.chat.decoding.max_context_tokens
         raise InputError(

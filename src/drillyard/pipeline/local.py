@@ -49,6 +49,7 @@ class RunResult:
             "run_id": self.run.id,
             "model_uri": self.model_uri,
             "promoted": decision.promoted if decision else None,
+            "awaits_approval": decision.awaits_approval if decision else None,
             "reasons": decision.reasons if decision else None,
             "report": self.report,
             "steps": {

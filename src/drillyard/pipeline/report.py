@@ -85,7 +85,8 @@ def _verdict(
     if decision.champion_uri == decision.model_uri:
         status = "the new champion" if decision.promoted else "the champion already"
         return Headline("good", f"{decision.model_uri} is {status}: {gain}.", decision.reasons)
-    return Headline("neutral", f"{decision.model_uri} is registered but not promoted; {gain}.", decision.reasons)
+    status = "has passed and waits for approval" if decision.awaits_approval else "is registered but not promoted"
+    return Headline("neutral", f"{decision.model_uri} {status}; {gain}.", decision.reasons)
 
 
 def _facts(run: Run, records: Mapping[Step, StepRecord]) -> dict[str, str]:

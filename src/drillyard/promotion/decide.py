@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from drillyard.context.run import Context
-from drillyard.gate.rules1 import all_passed, judge
+from drillyard.gate.verdict import CURRENT_RULES, all_passed, judge
 from drillyard.lineage.attestor import Attestor
-from drillyard.promotion.eligibility import candidate_faults, trained_on
-from drillyard.promotion.gate_evaluation import GateEvaluation
+from drillyard.progress import say
+from drillyard.promotion.eligibility import candidate_faults, recorded_decision, trained_on
+from drillyard.promotion.gate_evaluation import GateEvaluation, Result
 from drillyard.promotion.log import PromotionLog, next_move
 from drillyard.records.manifest import Manifest
 from drillyard.records.merge import MODEL
 from drillyard.records.plan import StepRecord
-from drillyard.records.promotion import Decision, Move
+from drillyard.records.promotion import EVIDENCE, Decision, Evidence, Move
 from drillyard.records.provenance import VERSION
 from drillyard.records.steps import Step
 
@@ -21,11 +22,12 @@ if TYPE_CHECKING:
 
 
 def decide(context: Context, earlier: Mapping[Step, StepRecord], merge: Manifest) -> Decision:
-    scenarios, check, asked = earlier[Step.SCENARIOS].manifest, earlier[Step.CHECK].manifest, context.on_request
+    """Judges the run's version, and moves the alias if it wins and nobody need approve."""
+    scenarios, check, publish = (earlier[step].manifest for step in (Step.SCENARIOS, Step.CHECK, Step.PUBLISH))
     registry, recipe, run_id = context.workspace.registry, context.recipe, context.plan.run_id
     candidate = registry.require_digest(recipe.name, merge.digest_under(MODEL))
     log = PromotionLog(context.store, registry, recipe.name)
-    faults = None
+    asked, faults = context.on_request, None
 
     def decided(champion: "Version | None", reasons: list[str], promoted: bool = False, **more: Any) -> Decision:
         champion_uri = champion.uri if champion else None
@@ -44,9 +46,11 @@ def decide(context: Context, earlier: Mapping[Step, StepRecord], merge: Manifest
             return decided(champion, [f"{rollback.by} rolled this version back at {rollback.at}. {advice}"])
         if faults := candidate_faults(context, earlier, candidate) if faults is None else faults:
             return decided(champion, [f"It fails its audit: {fault}" for fault in faults])
-        seen = {*trained_on(context, candidate), *(trained_on(context, champion) if champion else ())}
-        anchors = last.anchors if last else {}
-        result = GateEvaluation(context, scenarios, check, merge, candidate, champion, anchors, seen).play()
+        result = _awaiting_approval(context, candidate, champion) if asked else None
+        if result is None:
+            seen = {*trained_on(context, candidate), *(trained_on(context, champion) if champion else ())}
+            anchors = last.anchors if last else {}
+            result = GateEvaluation(context, scenarios, check, publish, candidate, champion, anchors, seen).play()
         comparisons = judge(result.evidence)
         reasons = [comparison.reason for comparison in comparisons]
         grounds: dict[str, Any] = {"comparisons": comparisons, "evidence": result.manifest}
@@ -54,13 +58,25 @@ def decide(context: Context, earlier: Mapping[Step, StepRecord], merge: Manifest
             return decided(champion, reasons, **grounds)
         if not (asked or recipe.promote.automatic):
             advice = f"It passed, and promote.automatic is off: `drillyard promote {candidate.uri}` moves the alias."
-            return decided(champion, [*reasons, advice], awaits_approval=True, **grounds)
+            return decided(champion, [*reasons, advice], awaits_approval=True, anchors=result.anchors, **grounds)
         facts = {"run_id": run_id, "reasons": reasons, "comparisons": comparisons, "anchors": result.anchors}
         move = next_move(last, "promote", candidate, champion, **facts)
         links = {VERSION: candidate.statement}
         statement = Attestor(context, earlier).attest("move", links, results=[result.manifest], move=move)
         if log.append(move.model_copy(update={"statement": statement})):
             return decided(log.settle()[1], reasons, True, **grounds)
+
+
+def _awaiting_approval(context: Context, candidate: "Version", champion: "Version | None") -> Result | None:
+    """The evidence of a win that waits for a person, if it was won against today's champion under today's rules."""
+    decision = recorded_decision(context.workspace, candidate)
+    if not (decision and decision.awaits_approval and decision.evidence):
+        return None
+    evidence = context.store.load(Evidence, decision.evidence, EVIDENCE)
+    if (decision.champion_uri, evidence.rules) == (champion.uri if champion else None, CURRENT_RULES):
+        return Result(evidence, decision.evidence, decision.anchors)
+    say(f"  The champion or the gate's rules have changed since {candidate.uri} passed, so it is played again.")
+    return None
 
 
 def _rollback_of(log: PromotionLog, version: "Version") -> Move | None:

@@ -13,6 +13,7 @@ from drillyard.lineage.sources import LiveSource
 from drillyard.lineage.verifier import UnreadableError, Verifier
 from drillyard.promotion.log import PromotionLog
 from drillyard.records.plan import StepRecord, run_key
+from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.steps import Step
 from drillyard.workspace import Workspace
 
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 
 
 def audit_chain(workspace: Workspace, version: "Version") -> Chain:
-    """The audit that a version must pass to become champion. It leaves out the alias and other versions' moves."""
-    chain = Chain(Verifier(LiveSource(workspace, version), configured_trust()))
+    """The audit that a version must pass to become champion.
+
+    It leaves out the alias, other versions' moves, and the files of ancestors, which grow with every promotion.
+    """
+    chain = Chain(Verifier(LiveSource(workspace, version), configured_trust()), ancestors_files=False)
     chain.check_version()
     chain.check_decisions(PromotionLog(workspace.store, workspace.registry, version.name).moves())
     if version.weights_removed:
@@ -60,6 +64,13 @@ def trained_on(context: Context, version: "Version") -> Set[str]:
         for scenarios, episodes in ConsistencyChecks(verifier).trained_on(head) if head else ():
             seen |= episodes if scenarios.env_name == context.recipe.env.name else set()
     return seen
+
+
+def recorded_decision(workspace: Workspace, version: "Version") -> Decision | None:
+    """The gate's latest decision on a version that has passed its audit."""
+    verifier = Verifier(LiveSource(workspace, version), Trust())
+    provenance = verifier.provenance(version.decision) if version.decision else None
+    return verifier.load(Decision, provenance.result, DECISION) if provenance else None
 
 
 def missing_key(chain: Chain) -> str | None:

@@ -11,14 +11,16 @@ from drillyard.context.scenarios import draw_for, recipe_span
 from drillyard.envs import Scenario
 from drillyard.errors import InputError
 from drillyard.evaluation.players import BlindPlayer, ModelPlayer, Player, base_player, version_player
-from drillyard.gate.rules1 import all_passed, best_of, judge_unconfirmed
+from drillyard.gate.rules2 import CONFIRMATION_SCENARIOS, best_of, first_stage, regression_stage
+from drillyard.gate.verdict import CURRENT_RULES, all_passed
+from drillyard.progress import say
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest, digest_of
 from drillyard.records.merge import MODEL
-from drillyard.records.promotion import CANDIDATE, EVIDENCE, Evidence, Played
+from drillyard.records.promotion import BASE_MODEL, CANDIDATE, EVIDENCE, Evidence, Played, beside_start
 from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, write_scenarios
 from drillyard.seeds import derive_seed
-from drillyard.store.results import read_report, read_scenarios
+from drillyard.store.results import merged_model, read_plays, read_report, read_scenarios
 
 if TYPE_CHECKING:
     from drillyard.registry.versions import Version
@@ -38,7 +40,7 @@ class GateEvaluation:
     context: Context
     scenarios: Manifest
     check: Manifest
-    merge: Manifest
+    publish: Manifest
     candidate: "Version"
     champion: "Version | None"
     anchors: Mapping[str, int]
@@ -48,18 +50,25 @@ class GateEvaluation:
     def play(self) -> Result:
         settings, rivals = self.context.recipe.promote, self._rivals()
         incumbent = next(iter(rivals))
-        evidence = Evidence(settings=settings, incumbent=incumbent, heldout=self._play(rivals, self._stored(HELDOUT)))
-        if settings.needs_whole_episodes:
-            whole = self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES))
-            evidence = evidence.model_copy(update={"episodes": whole})
+        start_heldout, start_episodes = beside_start(read_plays(self.context.store, self.publish))
+        evidence = Evidence(
+            rules=CURRENT_RULES,
+            settings=settings,
+            incumbent=incumbent,
+            heldout=self._play(rivals, self._stored(HELDOUT)),
+            episodes=self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES)),
+            start_heldout=start_heldout,
+            start_episodes=start_episodes,
+        )
         sets: dict[str, list[Scenario]] = {}
-        anchors = dict(self.anchors)
-        if settings.regression.scenarios and all_passed(judge_unconfirmed(evidence)):
+        anchors, winning = dict(self.anchors), all_passed(first_stage(evidence))
+        if winning and settings.regression.scenarios:
             frozen = self._frozen()
             sets[REGRESSION] = self._unseen(read_scenarios(self.context.store, frozen, REGRESSION))
             played, anchors[frozen.key] = self._regress(rivals, sets[REGRESSION], anchors.get(frozen.key))
             evidence = evidence.model_copy(update={"regression": played})
-        if settings.confirm_scenarios != 0 and all_passed(judge_unconfirmed(evidence)):
+            winning = all_passed(regression_stage(evidence))
+        if winning and settings.confirm_scenarios != 0:
             # A first champion need only be confirmed against the stronger baseline, which often spares a model's play.
             rival = incumbent if self.champion else best_of(evidence.heldout, list(rivals))
             sets[CONFIRMATION] = self._fresh()
@@ -69,12 +78,12 @@ class GateEvaluation:
 
     @cached_property
     def _player(self) -> ModelPlayer:
-        store = self.context.store
-        return ModelPlayer(self.context, "merged", self.candidate.digest, lambda: (store.open(self.merge, MODEL), None))
+        store, merge = self.context.store, merged_model(self.context.store, self.publish)
+        return ModelPlayer(self.context, "merged", self.candidate.digest, lambda: (store.open(merge, MODEL), None))
 
     def _rivals(self) -> dict[str, Player]:
         context, champion = self.context, self.champion
-        rivals: dict[str, Player] = {"the base model": base_player(context)}
+        rivals: dict[str, Player] = {BASE_MODEL: base_player(context)}
         if champion:
             rivals = {f"the champion (version {champion.number})": version_player(context, "champion", champion)}
         if blind := read_report(context.store, self.check).blind:
@@ -129,7 +138,7 @@ class GateEvaluation:
     def _fresh(self) -> list[Scenario]:
         """Seeded by the candidate's weights, so that asking again is not another throw of the dice."""
         context, recipe = self.context, self.context.recipe
-        count = recipe.promote.confirm_scenarios or recipe.scenarios.heldout
+        count = recipe.promote.confirm_scenarios or max(CONFIRMATION_SCENARIOS, recipe.scenarios.heldout)
 
         def build(folder: Path) -> None:
             used = {scenario.episode for name in (HELDOUT, EPISODES) for scenario in self._stored(name)}
@@ -139,6 +148,8 @@ class GateEvaluation:
                 fresh = [scenario for scenario in self._draw(wanted, seed) if scenario.episode not in used]
                 if len(fresh) >= count:
                     break
+            if len(fresh) < count:
+                say(f"  Only {len(fresh)} held-out episodes are left to confirm on, so every run meets the same ones.")
             write_scenarios(fresh[:count], folder / CONFIRMATION)
 
         inputs = {"scenarios": self.scenarios.key, "candidate": self.candidate.digest, "count": count}

@@ -39,10 +39,10 @@ class Guardrail(Section):
 
 
 class RegressionSettings(Section):
-    scenarios: Whole = Field(100, ge=0, le=100_000)
+    scenarios: Whole = Field(200, ge=0, le=100_000)
     """The size of the frozen regression set. With 0, there is none."""
     max_drop: Allowance = 0.0
-    """The drop in return on the regression set that is tolerated."""
+    """The drop in return that the regression set must rule out. With 0, it is 0.25 standard deviations of the gains."""
     label: str = "default"
     """The name of the regression set. Another label freezes a new set."""
 
@@ -57,7 +57,7 @@ class PromoteSettings(Section):
     min_scenarios: Whole = Field(100, ge=2)
     """The fewest held-out scenarios that the gate judges by. With fewer, it declines."""
     confirm_scenarios: Annotated[Whole, Field(ge=0, le=1_000_000)] | None = None
-    """The number of fresh scenarios that confirm a winner. By default, as many as are held out; 0 for none."""
+    """The number of further scenarios that confirm a winner. By default, 600 or `scenarios.heldout` if that is more."""
     guardrails: tuple[Guardrail, ...] = ()
     """Limits on metrics that a winner must keep."""
     regression: RegressionSettings = RegressionSettings()

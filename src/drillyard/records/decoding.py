@@ -5,12 +5,15 @@ from typing import Any, Self
 
 from drillyard.envs import Environment
 from drillyard.recipe import Recipe
+from drillyard.recipe.decoding import DecodingSettings
 from drillyard.records.base import Record
 
 DECODING = "decoding.json"
 
 
 class ServedDecoding(Record):
+    """The contents of a version's decoding.json."""
+
     grammar: bool
     tools: str
     reasoning_tokens: int
@@ -29,3 +32,9 @@ class ServedDecoding(Record):
             max_new_tokens=recipe.train.max_new_tokens,
             action_schema=None if schema is None else dict(schema),
         )
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        """The recipe, with this decoding in place of its own."""
+        decoding = DecodingSettings.model_validate(self.model_dump(include=set(DecodingSettings.model_fields)))
+        train = recipe.train.model_copy(update={"max_new_tokens": self.max_new_tokens})
+        return recipe.model_copy(update={"decoding": decoding, "train": train})

@@ -7,13 +7,15 @@ from pydantic import BaseModel, ConfigDict
 from drillyard.recipe.promote import PromoteSettings
 from drillyard.records.base import Record
 from drillyard.records.manifest import Manifest
-from drillyard.records.scores import EpisodeResult
+from drillyard.records.scores import AllPlays, EpisodeResult
 from drillyard.stats.intervals import Interval
 
-Stage = Literal["trial", "guardrail", "regression", "confirmation"]
+Stage = Literal["trial", "start", "episodes", "guardrail", "regression", "confirmation", "tail"]
 
 
 class Comparison(BaseModel):
+    """One test of the gate, and its outcome."""
+
     model_config = ConfigDict(frozen=True)
 
     stage: Stage
@@ -25,14 +27,17 @@ class Comparison(BaseModel):
 
 
 EVIDENCE = "evidence.json"
-CANDIDATE = "the candidate"
+CANDIDATE, ITS_START, BASE_MODEL = "the candidate", "its own start", "the base model"
 #: Each player's episodes on one scenario set.
 Played = dict[str, list[EpisodeResult]]
 
 
 class Evidence(Record):
-    """A set is empty when the gate had no need to play it."""
+    """The episodes that a decision rests on. A set is empty when the gate had no need to play it."""
 
+    format: int = 2
+    #: The rules of the gate that judge it. Format 1 did not name them.
+    rules: Literal[1, 2] = 1
     settings: PromoteSettings
     #: The champion, or the base model while there is none.
     incumbent: str
@@ -40,12 +45,28 @@ class Evidence(Record):
     episodes: Played = {}
     regression: Played = {}
     confirmation: Played = {}
+    #: The candidate and the policy before GRPO, from the run's evaluation.
+    start_heldout: Played = {}
+    start_episodes: Played = {}
+
+
+def beside_start(plays: AllPlays) -> tuple[Played, Played]:
+    """The candidate's and its start's episodes in a publish step's evaluation: held-out ones, then whole ones."""
+    names = {CANDIDATE: "merged", ITS_START: "start"}
+    heldout, episodes = (
+        {name: played[player].episodes for name, player in names.items() if played}
+        for played in (plays.heldout, plays.episodes)
+    )
+    return heldout, episodes
 
 
 DECISION = "decision.json"
 
 
 class Decision(Record):
+    """What the gate decided about a version."""
+
+    format: int = 2
     model_uri: str
     #: This run made the version champion.
     promoted: bool
@@ -57,9 +78,11 @@ class Decision(Record):
     awaits_approval: bool = False
     #: The episodes that the comparisons follow from.
     evidence: Manifest | None = None
+    #: What the move will record as its anchors, if a person approves.
+    anchors: dict[str, int] = {}
 
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"format", "evidence"})
+        return self.model_dump(mode="json", exclude={"format", "evidence", "anchors"})
 
 
 #: On the registered model: the last move that the aliases have followed.
@@ -68,6 +91,9 @@ MoveKind = Literal["promote", "force", "rollback"]
 
 
 class Move(Record):
+    """One entry of the promotion log."""
+
+    format: int = 2
     number: int
     kind: MoveKind
     version: int

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from drillyard.errors import InputError, RefusalError, suggest
+from drillyard.records.decoding import DECODING, ServedDecoding
 from drillyard.records.manifest import FileEntry, describe_folder, digest_files
 from drillyard.records.merge import MODEL
 from drillyard.records.promotion import DECISION_TAG
@@ -148,6 +149,13 @@ class Registry:
 
     def artifacts(self, version: Version) -> Artifacts:
         return Artifacts(self.connection, version.source)
+
+    def served_decoding(self, version: Version) -> ServedDecoding | None:
+        """None for a version that Drillyard did not register."""
+        try:
+            return ServedDecoding.decode(b"".join(self.artifacts(version).stream(f"{MODEL}/{DECODING}")), version.uri)
+        except FileNotFoundError:
+            return None
 
     def model_folder(self, version: Version) -> Path:
         """The version's Hugging Face folder on this machine; a download lasts as long as the registry object."""

@@ -1,0 +1,20 @@
+"""Judging evidence by the rules that it names."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from drillyard.gate import rules1, rules2
+from drillyard.records.promotion import Comparison, Evidence
+
+#: The rules of new decisions. A change to released rules, or to the arithmetic that they call, needs a new number.
+CURRENT_RULES: Final = 2
+_JUDGES = {1: rules1.judge, 2: rules2.judge}
+
+
+def judge(evidence: Evidence) -> list[Comparison]:
+    """The candidate has won if every comparison passed."""
+    return _JUDGES[evidence.rules](evidence)
+
+
+def all_passed(comparisons: Iterable[Comparison]) -> bool:
+    return all(comparison.passed for comparison in comparisons)
