@@ -9,7 +9,7 @@ demo: .venv/.installed
 
 install: .venv/.installed
 
-servers: .servers/.installed .servers/vllm
+servers: .servers/.installed .servers/vllm .servers/oldest-mlflow
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -54,4 +54,9 @@ docs: .venv/.installed
 # vLLM runs only on a GPU, so the tests check Drillyard's calls against its source.
 .servers/vllm: .servers/.installed | .venv/.installed
 	$(BIN)/pip download --quiet --no-deps --only-binary :all: --constraint constraints.txt --dest $@ vllm
+	touch $@
+
+# The oldest MLflow server that is supported. It borrows its other libraries from the virtual environment.
+.servers/oldest-mlflow: .servers/.installed | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ mlflow-skinny==2.20.4 sqlalchemy==2.0.59
 	touch $@

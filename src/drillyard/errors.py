@@ -14,6 +14,14 @@ class ServiceError(DrillyardError):
     """Something outside failed; the same command resumes."""
 
 
+class DamagedError(ServiceError):
+    """A stored file does not hold what was written to it."""
+
+
+class SetAsideError(DamagedError):
+    """A damaged result has been withdrawn, so its step makes it again."""
+
+
 class InputError(DrillyardError):
     """The user's input is wrong; the message names the place and the fix."""
 

@@ -1,12 +1,16 @@
 """Where a run's things are kept: the home folder, the store and MLflow."""
 
 import os
+import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from drillyard.outages import Patience
+from drillyard.records.manifest import digest_of
 from drillyard.store import Store, open_store
+from drillyard.store.local import LocalBackend
 
 if TYPE_CHECKING:
     from drillyard.registry.versions import Registry
@@ -14,9 +18,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Workspace:
+    """A home folder, and the store and MLflow that go with it. Both lie in the home unless they are named."""
+
     home: Path
     store_location: str | None = None
     tracking_uri: str | None = field(default=None, repr=False)
+    #: Whether to wait for a service that is down.
+    patient: bool = True
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give another process this workspace."""
@@ -27,15 +35,25 @@ class Workspace:
         }
 
     @cached_property
+    def identity(self) -> str:
+        """Tells this home from all others, its copies included."""
+        LocalBackend(self.home).create("id", uuid.uuid4().hex.encode())
+        return digest_of([(self.home / "id").read_text(), str(self.home)])
+
+    @cached_property
+    def _patience(self) -> Patience:
+        return Patience(waits=self.patient)
+
+    @cached_property
     def store(self) -> Store:
-        return open_store(self.store_location, self.home)
+        return open_store(self.store_location, self.home, self._patience)
 
     @cached_property
     def registry(self) -> "Registry":
         from drillyard.registry.connection import Connection
         from drillyard.registry.versions import Registry
 
-        return Registry(Connection(self.tracking_uri, self.home))
+        return Registry(Connection(self.tracking_uri, self.home, self._patience))
 
 
 def workspace_from_environment() -> Workspace:

@@ -74,7 +74,7 @@ def test_a_mistake_before_there_is_a_run_is_told_too(tasks_of, webhook):
 
 @pytest.mark.parametrize("service", ["store", "mlflow"])
 def test_the_webhook_hears_though_a_service_is_down(tasks_of, webhook, minio, monkeypatch, service):
-    monkeypatch.setattr("drillyard.store.s3.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("drillyard.outages.PATIENCE_SECONDS", 0)
     tasks, nowhere = tasks_of(), f"http://127.0.0.1:{free_port()}"
     tasks.begin()
     tasks.environment |= {

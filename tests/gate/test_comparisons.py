@@ -4,82 +4,80 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, stats
 
-from benchmarks.gate_errors import EQUALS, NIGHTS, noisy, promotions
-from drillyard.gate.comparisons import Standard, forbid_regression, require_gain
-from drillyard.stats.intervals import mean_interval, skew_aware_interval
+from benchmarks.gate_errors import DEFAULT_SIZES, EQUALS, NIGHTS, noisy, promotions, regression_passes
+from drillyard.gate.comparisons import Gains, require_gain, require_gain_beyond_tail, require_no_drop
+from drillyard.recipe.promote import PromoteSettings
+from drillyard.stats.intervals import mean_interval
 
-DEFAULT = Standard(0.99, None, 100)
-SAMPLES = st.lists(st.integers(-1000, 1000).map(lambda n: n / 8), min_size=2, max_size=60)
-
-
-def returns(values):
-    return {str(number): value for number, value in enumerate(values)}
+DEFAULTS = PromoteSettings()
 
 
+def trial(ours, theirs):
+    return require_gain("trial", Gains.of("rival", list(ours), list(theirs)), DEFAULTS, 100)
+
+
+@pytest.mark.parametrize("finite", [False, True])
 @pytest.mark.parametrize("name", EQUALS)
-def test_an_equal_policy_is_seldom_promoted_on_any_night_of_ninety(name):
-    promoted = promotions(EQUALS[name], scenarios=100, trials=40, nights=NIGHTS)
-    assert promoted.mean() <= 0.01
-    assert promoted.any(axis=1).mean() <= 0.1
+def test_an_equal_policy_is_seldom_promoted_on_any_night_of_ninety(name, finite):
+    assert promotions(EQUALS[name], DEFAULT_SIZES, trials=25, nights=NIGHTS, finite=finite).any(axis=1).sum() <= 1
 
 
 def test_a_clear_gain_is_nearly_always_promoted():
-    assert promotions(partial(noisy, gain=0.4), scenarios=200, trials=300, nights=1).mean() >= 0.97
+    assert promotions(partial(noisy, gain=0.4), DEFAULT_SIZES, trials=300, nights=1).mean() >= 0.97
 
 
 def test_a_sample_that_happens_to_hold_few_disasters_fools_students_interval_but_not_the_gate():
     lucky = [1.0] * 197 + [-19.0] * 3
     assert mean_interval(lucky, 0.99).above(0)
-    assert not require_gain("trial", returns(lucky), "rival", returns([0.0] * 200), DEFAULT).passed
+    assert not trial(lucky, [0.0] * 200).passed
 
 
-def test_students_interval_matches_scipy():
-    values = np.random.default_rng(0).normal(size=30)
-    interval, expected = mean_interval(values.tolist(), 0.9), stats.ttest_1samp(values, 0).confidence_interval(0.9)
-    assert (interval.low, interval.high) == pytest.approx(tuple(expected))
-
-
-def test_the_widened_bound_solves_halls_equation():
-    values = -np.random.default_rng(0).exponential(size=80)
-    count, spread = len(values), values.std(ddof=1)
-    skew = (((values - values.mean()) / spread) ** 3).mean()
-
-    def excess(mean):
-        s = (values.mean() - mean) / spread
-        return (
-            s + skew * s**2 / 3 + skew**2 * s**3 / 27 + skew / (6 * count) - stats.t.ppf(0.995, count - 1) / count**0.5
-        )
-
-    assert skew_aware_interval(values.tolist(), 0.99).low == pytest.approx(optimize.brentq(excess, -9, 9))
-
-
-@given(SAMPLES)
-def test_widening_never_narrows_and_treats_both_tails_alike(values):
-    plain, wide = mean_interval(values, 0.99), skew_aware_interval(values, 0.99)
-    assert wide.low <= plain.low <= plain.high <= wide.high
-    assert skew_aware_interval([-value for value in values], 0.99).high == pytest.approx(-wide.low, abs=1e-9)
+def test_losses_that_outweigh_the_wins_must_leave_room_for_a_larger_one():
+    lucky, bounded = ([1.0] * 760 + [-loss] * 40 for loss in (9.0, 2.0))
+    assert trial(lucky, [0.0] * 800).passed
+    verdicts = [require_gain_beyond_tail(Gains.of("rival", ours, [0.0] * 800), DEFAULTS) for ours in (lucky, bounded)]
+    assert [verdict.passed for verdict in verdicts] == [False, True]
+    assert require_gain_beyond_tail(Gains.of("rival", [1, 0, 1], [0, 1, 0]), DEFAULTS) is None
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_the_default_least_gain_suits_any_scale_of_reward(scale):
     rival = np.random.default_rng(0).normal(size=200)
-
-    def passes(gain):
-        return require_gain("trial", returns((rival + gain) * scale), "rival", returns(rival * scale), DEFAULT).passed
-
-    assert passes(0.05)
-    assert not passes(0.001)
+    assert trial((rival + 0.05) * scale, rival * scale).passed
+    assert not trial((rival + 0.001) * scale, rival * scale).passed
 
 
-def test_unscored_episodes_do_not_count_towards_the_least_number():
-    comparison = require_gain("trial", returns([1.0] * 99 + [None]), "rival", returns([0.0] * 100), DEFAULT)
+@pytest.mark.parametrize("wrong", [0.0, -1.0])
+def test_sixty_percent_right_does_not_beat_eighty_by_leaving_the_rest_unscored(wrong):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        evasive = [1.0 if right else None for right in rng.random(400) < 0.6]
+        honest = np.where(rng.random(400) < 0.8, 1.0, wrong)
+        assert trial(evasive, honest).gain.mean < 0
+        assert trial(honest, evasive).passed
+
+
+@given(st.lists(st.tuples(st.integers(-3, 3), st.integers(-3, 3), st.booleans()), min_size=1))
+def test_going_unscored_never_raises_a_gain(rows):
+    ours, theirs = [-3, *(row[0] for row in rows)], [0, *(row[1] for row in rows)]
+    hidden = [-3, *(None if hide else score for score, _, hide in rows)]
+    assert all(np.less_equal(Gains.of("rival", hidden, theirs).values, np.subtract(ours, theirs)))
+
+
+def test_scenarios_that_nobody_was_scored_on_do_not_count_towards_the_least_number():
+    comparison = trial([1.0] * 99 + [None], [0.0] * 99 + [None])
     assert not comparison.passed
     assert "scenarios.heldout" in comparison.reason
 
 
-def test_only_a_drop_beyond_the_allowance_is_a_regression():
-    rival = np.random.default_rng(0).normal(size=100)
-    assert not forbid_regression(returns(rival - 0.2), "rival", returns(rival), 0.1).passed
-    assert forbid_regression(returns(rival - 0.2), "rival", returns(rival), 0.3).passed
+def test_the_regression_stage_stops_a_true_drop_and_lets_an_equal_through():
+    assert regression_passes(partial(noisy, gain=-0.3), 400) <= 0.05
+    assert regression_passes(noisy, 400) >= 0.9
+
+
+def test_a_recipes_margin_must_be_ruled_out_and_not_just_unproven():
+    noise = np.random.default_rng(0).normal(size=200)
+    gains = Gains.of("rival", list(noise - noise.mean() - 0.2), [0.0] * 200)
+    verdicts = [require_no_drop(gains, PromoteSettings(regression={"max_drop": drop})) for drop in (0.25, 0.4)]
+    assert [verdict.passed for verdict in verdicts] == [False, True]

@@ -63,6 +63,7 @@ def test_a_champion_that_searches_do_not_show_is_still_seen_and_defended(release
 
 def test_a_champion_named_by_hand_has_to_be_beaten(released):
     shutil.rmtree(released.home / "store/promotions")
+    released.mlflow.delete_registered_model_tag("signal", "drillyard.move")
     assert released.ok("promote", WEAK, expect=3)["champion_uri"] == STRONG
 
 
@@ -72,7 +73,14 @@ def test_a_better_model_passes_every_stage_and_the_old_champion_becomes_previous
     assert (result["promoted"], result["steps"]["promote"]["reused"]) == (True, False)
     move = released.ok("history", "signal")["moves"][-1]
     stages = [(comparison["stage"], comparison["gain"]["n"]) for comparison in move["comparisons"]]
-    assert stages == [("trial", 120), ("trial", 120), ("guardrail", 3), ("regression", 100), ("confirmation", 120)]
+    assert stages == [
+        *[("trial", 120)] * 2,
+        ("start", 120),
+        *[("episodes", 3)] * 2,
+        ("guardrail", 3),
+        ("regression", 100),
+        ("confirmation", 120),
+    ]
     assert released.aliases == {"candidate": 2, "champion": 2, "previous": 1}
     assert released.ok("audit", STRONG)["passed"]
 
@@ -87,14 +95,57 @@ def test_a_recipe_can_leave_the_move_to_a_person(released):
     assert released.aliases["champion"] == 2
 
 
+def test_approval_accepts_the_recorded_decision_and_plays_nothing(released, monkeypatch):
+    released.force(WEAK)
+    result = released.run("promote.automatic=false")
+    assert result["awaits_approval"]
+    shutil.rmtree(released.home / "store/plays")
+    monkeypatch.setattr("drillyard.models.hardware.choose_hardware", pytest.fail)
+    assert released.ok("promote", STRONG)["reasons"] == result["reasons"][:-1]
+    assert released.ok("audit", "models:/signal@champion")["model_uri"] == STRONG
+
+
+def test_approval_plays_again_if_the_champion_has_changed(line):
+    line.force(WEAK)
+    assert line.run("promote.automatic=false")["awaits_approval"]
+    line.force("models:/signal/3")
+    assert "Against the champion (version 3)" in line.ok("promote", STRONG, expect=3)["reasons"][0]
+
+
+@pytest.mark.parametrize("weakening", ["decoding.grammar=false", "train.max_new_tokens=1"])
+def test_the_champion_plays_under_its_own_decoding_whatever_the_recipe_says(released, weakening):
+    shutil.rmtree(released.home / "store/plays")
+    scores = released.ok("evaluate", released.recipe, "--set", weakening, "--policy", STRONG, "base")["scores"]
+    assert (scores[STRONG]["mean"], scores[STRONG]["invalid_rate"], scores["base"]["invalid_rate"]) == (1, 0, 1)
+
+
+def test_a_candidate_without_the_grammar_does_not_beat_a_better_champion_that_needs_it(released):
+    taught = ("train.warm_start_from=expert", "train.warm_start_steps=25", "train.warm_start_learning_rate=0.02")
+    result = released.run(BRIEF, "decoding.grammar=false", "train.steps=0", *taught)
+    assert result["differences"]["base"]["low"] > 0
+    assert not result["promoted"]
+    comparison = released.ok("promote", result["model_uri"], expect=3)["comparisons"][0]
+    assert comparison["gain"]["mean"] == pytest.approx(result["scores"]["merged"]["mean"] - 1)
+
+
+def test_a_promotion_hashes_no_ancestors_files_but_an_audit_does(line):
+    ancestor = line.metadata("models:/signal/3").steps
+    weights = line.stored(ancestor["publish"].results[1], "model/model.safetensors")
+    weights.write_bytes(b"changed")
+    assert line.force("models:/signal/10")["promoted"]
+    assert f"{weights} has changed" in line.faults("models:/signal/10")
+    (line.home / "store" / ancestor["register"].follows["train"]).write_text("{}")
+    assert "has changed" in line.ok("promote", "models:/signal/9", "--force", "--reason=x", expect=3)["error"]
+
+
 def test_the_regression_set_remembers_the_best_champion_and_not_just_the_last(released, tmp_path):
     drifted = (BRIEF, "train.steps=8", edited(released, tmp_path, SHIFTED, SHIFT=1))
-    assert "Regression set, against the champion (version 2): a change of -" in released.run(*drifted)["reasons"][-1]
+    assert "Regression set, against the champion (version 2): a gain of -" in released.run(*drifted)["reasons"][-1]
     assert released.run(*drifted, "promote.regression.max_drop=1")["promoted"]
     edited(released, tmp_path, SHIFTED, SHIFT=2)
     *_, last, best = released.run(*drifted)["reasons"]
-    assert "(version 3)" in last and "shows no drop" in last
-    assert "best earlier champion (version 2)" in best and "shows a drop" in best
+    assert "(version 3)" in last and "is ruled out" in last
+    assert "best earlier champion (version 2)" in best and "cannot be ruled out" in best
     edited(released, tmp_path, SHIFTED.replace('.get("shift", 0)', '["shift"]'), SHIFT=2)
     assert "promote.regression.label" in released.run(*drifted, expect=2)["error"]
     assert released.run(*drifted, "promote.regression.label=second")["promoted"]
@@ -103,7 +154,7 @@ def test_the_regression_set_remembers_the_best_champion_and_not_just_the_last(re
 def test_no_model_is_judged_on_episodes_that_a_champion_or_an_ancestor_trained_on(tmp_path, tiny):
     project = Released(tmp_path / "project", tiny())
     finite = (BRIEF, "scenarios.train=400", "scenarios.heldout=200", edited(project, tmp_path, FINITE, HELD=range(200)))
-    assert "0 scored fresh scenarios are too few" in project.run(*finite)["reasons"][-1]
+    assert "0 scored further scenarios are too few" in project.run(*finite)["reasons"][-1]
     assert project.run(*finite, "promote.confirm_scenarios=0")["promoted"]
     edited(project, tmp_path, FINITE, HELD=range(50, 250))
     assert "on 150 held-out scenarios" in project.run(*finite, "train.steps=1")["reasons"][0]
@@ -138,6 +189,7 @@ def test_an_upload_that_fails_half_way_registers_and_promotes_nothing(released, 
 
     with monkeypatch.context() as outage:
         outage.setattr(shutil, "copyfile", time_out)
+        outage.setattr("drillyard.registry.artifacts.link_or_copy", time_out)
         assert "504" in released.run(*half, expect=1)["error"]
     assert len(released.mlflow.search_model_versions("name = 'signal'")) == 2
     assert released.aliases == {"candidate": 2, "champion": 2}

@@ -126,3 +126,15 @@ def test_without_the_key_a_signed_version_is_not_promoted_but_can_be_restored(re
         assert "DRILLYARD_SIGNING_KEY" in released.ok("promote", STRONG, *options, expect=2)["error"]
     assert "Warning: models:/signal/2 is signed" in released.cli("rollback", "signal").stderr
     assert released.aliases["champion"] == 2
+
+
+@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("damage", [lambda path: path.write_text('{"form'), Path.unlink], ids=["cut", "deleted"])
+def test_a_damaged_entry_is_restored_from_its_statement(released, number, damage):
+    released.force(WEAK)
+    (path,) = (released.home / "store/promotions").rglob(f"{number:08}.json")
+    whole = path.read_bytes()
+    damage(path)
+    assert released.ok("rollback", "signal")["champion_uri"] == STRONG
+    assert path.read_bytes() == whole
+    assert released.ok("audit", STRONG)["passed"]

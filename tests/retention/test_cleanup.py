@@ -1,10 +1,11 @@
 import os
+import shutil
 import time
 
 from drillyard.records.manifest import describe_folder
 from drillyard.retention.cleanup import DAY_SECONDS, Cleanup
 from tests.support.forgery import version_folder
-from tests.support.versions import IDLES, SHARED, STRONG, WEAK
+from tests.support.versions import IDLES, SHARED, STRONG, WEAK, Released
 
 pytestmark = SHARED
 
@@ -17,9 +18,9 @@ def stray(store, kind="plays", key="stray"):
         return store.save(kind, key, {}, folder)
 
 
-def age(project, days):
+def age(project, days, folder="store"):
     then = time.time() - days * DAY_SECONDS
-    for path in (project.home / "store").rglob("*"):
+    for path in (project.home / folder).rglob("*"):
         os.utime(path, (then, then))
 
 
@@ -134,3 +135,53 @@ def test_versions_of_another_store_neither_stop_it_nor_lose_anything(released, t
     stray(released.workspace.store)
     assert kinds(released.ok(*EVERYTHING)) == {"plays"}
     assert describe_folder(released.home / "artifacts") == before
+
+
+def test_a_version_that_searches_miss_keeps_everything(released, monkeypatch):
+    from mlflow.store.entities.paged_list import PagedList
+
+    registry_store = type(released.mlflow._get_registry_client().store)
+    for search in ("search_registered_models", "search_model_versions"):
+        monkeypatch.setattr(registry_store, search, lambda *_, **__: PagedList([], None))
+    assert not {"train", "merge", "publish"} & kinds(released.ok("clean", "--older-than=0"))
+    assert released.ok("audit", WEAK)["passed"]
+
+
+def test_a_past_champion_keeps_its_weights_though_the_log_is_lost(line):
+    shutil.rmtree(line.home / "store/promotions")
+    line.mlflow.delete_registered_model_tag("signal", "drillyard.move")
+    line.mlflow.delete_model_version("signal", "11")
+    line.mlflow.delete_registered_model_alias("signal", "previous")
+    assert [r["what"] for r in line.ok(*EVERYTHING)["removed"] if r["what"].startswith("models:")] == [WEAK]
+
+
+def test_abandoned_working_folders_and_unused_copies_of_users_files_go(released):
+    store = released.workspace.store
+    abandoned, unused = released.home / "scratch/killed", stray(store, "user-code")
+    (abandoned / "files").mkdir(parents=True)
+    with store.scratch() as busy:
+        age(released, 30, "scratch")
+        assert {"scratch folders", "user-code"} <= kinds(released.ok("clean", "--older-than=0"))
+        assert (abandoned.exists(), released.stored(unused).exists(), busy.exists()) == (False, False, True)
+    assert released.ok("audit", STRONG)["passed"]
+
+
+def test_local_copies_of_a_store_in_s3_go_and_come_back_when_needed(tmp_path, on_s3):
+    project = Released(tmp_path, "unused", **on_s3)
+    store = project.workspace.store
+    copy = store.open(manifest := stray(store, "base"), "data")
+    assert kinds(project.ok("clean", "--older-than=0")) == {"local copies"}
+    assert not copy.exists()
+    assert store.open(manifest, "data").read_text() == "x"
+
+
+def test_the_oldest_supported_mlflow_server_loses_nothing(tmp_path, tiny, oldest_mlflow):
+    project = Released(tmp_path, tiny(), MLFLOW_TRACKING_URI=oldest_mlflow.url)
+    assert project.run("promote.automatic=false")["awaits_approval"]
+    # This is what once made every version look deleted.
+    assert not project.mlflow.search_registered_models()
+    assert not {"train", "merge", "gate", "registered weights"} & kinds(project.ok(*EVERYTHING))
+    assert project.ok("promote", WEAK)["promoted"]
+    assert project.ok("audit", WEAK)["passed"]
+    assert project.context("train.continue_from=champion").plan.parent.version == 1
+    assert "(MLflow 2.20.4) takes runs" in project.cli("doctor", project.recipe).stdout

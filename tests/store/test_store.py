@@ -1,6 +1,7 @@
 """One suite for a folder and for S3."""
 
 import hashlib
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -107,6 +108,17 @@ def test_a_result_with_a_deleted_file_is_computed_anew(store, elsewhere):
     with pytest.raises(ServiceError, match="is missing"):
         elsewhere.open(manifest)
     assert elsewhere.open(elsewhere.produce("train", {}, build), "model/weights").read_bytes() == b"weights"
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"), [("model/weights", b"wei"), ("model/weights", b"weightz"), ("../manifest.json", b'{"form')]
+)
+def test_a_damaged_result_is_set_aside_and_made_again(store, elsewhere, name, damage):
+    manifest = store.produce("plays", {}, build)
+    store.backend.write(os.path.normpath(f"{manifest.folder}/{name}"), damage)
+    assert elsewhere.open(elsewhere.produce("plays", {}, build), "model/weights").read_bytes() == b"weights"
+    assert elsewhere.computed == 1
+    assert sum("/damaged-" in key for key in store.backend.keys("plays")) == 1
 
 
 def test_measuring_reads_the_store_and_not_a_local_copy(store):

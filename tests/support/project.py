@@ -68,6 +68,7 @@ class Project:
             "train": {"steps": 4, "learning_rate": 0.01, "entropy_bonus": 0.05, "checkpoint_every": 2},
             "compute": {"device": "cpu", "precision": "float32"},
             "evaluate": {"episodes": 3, "unconstrained": 2},
+            "promote": {"confirm_scenarios": 120, "regression": {"scenarios": 100}},
         }
         self.recipe.write_text(yaml.safe_dump(settings))
 

@@ -204,6 +204,21 @@ def mlflow_server(tmp_path_factory, minio, postgres):
 
 
 @pytest.fixture
+def oldest_mlflow(tmp_path_factory):
+    """A server of the oldest release that Drillyard supports, which keeps artifacts itself."""
+    folder, port = tmp_path_factory.mktemp("oldest-mlflow"), free_port()
+    if not (PREFIX / "oldest-mlflow").exists():
+        pytest.fail(f"{PREFIX / 'oldest-mlflow'} is missing. Run `make servers`.")
+    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    command += [f"--backend-store-uri=sqlite:///{folder / 'mlflow.db'}"]
+    own = {"PYTHONPATH": str(PREFIX / "oldest-mlflow"), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    url = f"http://127.0.0.1:{port}"
+    with Server(command, folder / "log", lambda: answers(f"{url}/health"), cwd=folder, env=os.environ | own) as server:
+        server.url = url
+        yield server
+
+
+@pytest.fixture
 def on_s3(minio, monkeypatch):
     """`Project(folder, base, **on_s3)` has an empty S3 store. This process gets the keys too."""
     for name, value in minio.environment.items():

@@ -37,7 +37,7 @@ def test_s3_and_mlflow_can_stop_in_mid_training(tmp_path, tiny, on_servers, mini
         for thread in restarts:
             thread.join()
 
-    assert [key.split("/")[2] for key in checkpoints if key.endswith("manifest.json")] == ["00000004"]
+    assert [key.split("/")[2] for key in checkpoints if key.endswith("manifest.json")] == ["00000002", "00000004"]
     steps = read_lines(project.workspace.store.open(project.manifest(result, "train"), METRICS_FILE))
     assert [step["step"] for step in steps] == [1, 2, 3, 4, 5, 6]
     for key in ("reward", "loss", "step_seconds"):

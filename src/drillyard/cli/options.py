@@ -25,12 +25,13 @@ INTERRUPTED = 130
 def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
     """Yields the JSON result to fill in. Turns failures into a message and an exit code."""
     from drillyard.envs.user_code import naming_user_code
+    from drillyard.outages import naming_full_disk
 
     result: dict[str, Any] = {}
     failure = None
     try:
         # Libraries and users' code print; under --json that must not reach standard output.
-        with redirect_stdout(sys.stderr if as_json else sys.stdout), naming_user_code():
+        with redirect_stdout(sys.stderr if as_json else sys.stdout), naming_full_disk(), naming_user_code():
             yield result
     except KeyboardInterrupt:
         failure = DrillyardError("Interrupted. The same command resumes.")

@@ -132,7 +132,7 @@ def clean(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove old checkpoints, and results that no registered version refers to."""
+    """Remove old checkpoints, working folders, and results that no registered version needs."""
     with outcome(as_json) as result:
         from drillyard.cli.release_views import show_removals
         from drillyard.retention.cleanup import Cleanup

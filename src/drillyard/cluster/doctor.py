@@ -1,10 +1,11 @@
 """Trying each thing that a run depends on, the way a run would use it."""
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,15 +18,16 @@ from drillyard.cluster.spec import shortcomings
 from drillyard.errors import DrillyardError, ServiceError, redact
 from drillyard.models.base import pin_base
 from drillyard.models.files import ADAPTER_CONFIG
+from drillyard.outages import Patience
 from drillyard.recipe import Recipe
 from drillyard.store import open_store
+from drillyard.store.scratch import Scratch
 from drillyard.workspace import Workspace, workspace_from_environment
 
 Severity = Literal["ok", "warning", "error", "skipped"]
 Diagnosis = tuple[Severity, str]
 
-# A run outlasts an outage; somebody at the keyboard wants to hear of it.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30", "AWS_MAX_ATTEMPTS": "2"}
+OLDEST_MLFLOW = (2, 20)
 _EXPERIMENT = "drillyard-doctor"
 
 
@@ -39,7 +41,8 @@ def examine(
     recipe: Recipe, cluster: Path | None, host: str | None, namespace: str | None, token_file: Path | None
 ) -> Iterator[DoctorFinding]:
     """One failure does not hide the next."""
-    workspace = workspace_from_environment()
+    # A run outlasts an outage; somebody at the keyboard wants to hear of it.
+    workspace = replace(workspace_from_environment(), patient=False)
     workspace.home.mkdir(parents=True, exist_ok=True)
     checks: dict[str, Callable[[], Diagnosis]] = {
         "store": lambda: _store(workspace),
@@ -58,7 +61,7 @@ def examine(
 
 
 def _store(workspace: Workspace) -> Diagnosis:
-    backend = open_store(workspace.store_location, workspace.home, patient=False).backend
+    backend = workspace.store.backend
     key, place = f"doctor/{uuid.uuid4().hex}", backend.locate("")
     backend.create(key, b"first")
     try:
@@ -76,31 +79,33 @@ def _store(workspace: Workspace) -> Diagnosis:
 
 
 def _mlflow(workspace: Workspace) -> Diagnosis:
-    """Uploads a file, since artifacts take another way than metrics, with other credentials."""
+    """Uploads a file too, since artifacts take another way than metrics, with other credentials."""
     from drillyard.registry.tracking import Tracker
 
-    with _variables(_IMPATIENT):
+    try:
+        connection = workspace.registry.connection
+        tracker = Tracker.begin(connection, _EXPERIMENT, _EXPERIMENT, reopen_finished=True)
+    except ServiceError as error:
+        raise ServiceError(
+            f"{error} Check MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
+            "and that the server's --allowed-hosts lists this host with its port."
+        ) from error
+    with Scratch(workspace.home) as folder:
+        (folder / "doctor.txt").write_text("Written by drillyard doctor.\n")
         try:
-            connection = workspace.registry.connection
-            tracker = Tracker.begin(connection, _EXPERIMENT, _EXPERIMENT, reopen_finished=True)
-        except ServiceError as error:
-            raise ServiceError(
-                f"{error} Check MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, "
-                "and that the server's --allowed-hosts lists this host with its port."
-            ) from error
-        note = workspace.home / "doctor.txt"
-        note.write_text("Written by drillyard doctor.\n")
-        try:
-            tracker.log_file(note, "doctor")
+            tracker.log_file(folder / "doctor.txt", "doctor")
         except ServiceError as error:
             raise ServiceError(
                 f"{error} It answers, but takes no artifacts. If they go straight to S3, this machine needs "
                 "AWS_ENDPOINT_URL and keys for that bucket."
             ) from error
         finally:
-            note.unlink()
             tracker.end("FINISHED")
-    return "ok", f"{connection.uri} takes runs and artifacts."
+    release = connection.server_version()
+    works = f"{connection.uri}{f' (MLflow {release})' if release else ''} takes runs and artifacts."
+    if release and tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_MLFLOW:
+        return "warning", f"{works} Upgrade it: the oldest supported server is {'.'.join(map(str, OLDEST_MLFLOW))}."
+    return "ok", works
 
 
 def _device(recipe: Recipe) -> Diagnosis:
@@ -144,7 +149,7 @@ def _base(recipe: Recipe, workspace: Workspace) -> Diagnosis:
     named = recipe.model.model_dump(include={"base", "adapter", "original"})
     folders = {key: name for key, name in named.items() if str(name).startswith("s3://")}
     for key, name in folders.items():
-        backend = open_store(name, workspace.home, patient=False).backend
+        backend = open_store(name, workspace.home, Patience(waits=False)).backend
         if backend.read("config.json") is None and backend.read(ADAPTER_CONFIG) is None:
             return "error", f"model.{key} {name} has no config.json. Name a Hugging Face model folder."
     return "ok", " ".join(f"{name} holds a model." for name in folders.values())
@@ -160,15 +165,3 @@ def _kubeflow(cluster: Path | None, host: str | None, namespace: str | None, tok
         settings.variables()
     warning = shortcomings(kubeflow.version)
     return ("warning", f"{answers} {warning}") if warning else ("ok", answers)
-
-
-@contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)

@@ -1,6 +1,7 @@
 """One Kubeflow run, as its tasks see it: a record in the store that tells how far it has come."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import isfinite
@@ -9,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from drillyard.cluster.pod import Pod
 from drillyard.cluster.recipe_bundle import RecipeBundle
-from drillyard.errors import DrillyardError, InputError, RefusalError
+from drillyard.errors import DrillyardError, InputError, RefusalError, ServiceError
+from drillyard.outages import PATIENCE_SECONDS, naming_full_disk
 from drillyard.pipeline.resolve import resolve
+from drillyard.progress import say
 from drillyard.recipe import load_recipe
 from drillyard.records.job import JobState
+from drillyard.records.plan import StepRecord
 from drillyard.records.steps import Step
 from drillyard.seeds import derive_seed
 from drillyard.workspace import workspace_from_environment
@@ -20,8 +24,13 @@ from drillyard.workspace import workspace_from_environment
 if TYPE_CHECKING:
     from drillyard.pipeline.run import Run
 
+#: How often a pod tries again to store a finished training, with a minute between tries.
+DELIVERIES = 30
+
 
 class Job:
+    """One Kubeflow run, as one of its tasks sees it."""
+
     def __init__(self, job_id: str, pod: Pod) -> None:
         if not job_id.replace("-", "").isalnum():
             raise InputError(f"The run's id is {job_id!r}, which Kubeflow should have filled in. Upgrade Kubeflow.")
@@ -46,7 +55,8 @@ class Job:
             raise RefusalError(self.state.error)
         self.update(step=step, done=False, error=None, notified=False)
         try:
-            yield
+            with naming_full_disk():
+                yield
         except BaseException as error:
             known = isinstance(error, DrillyardError)
             reason = self.pod.scrub(str(error) if known else f"{type(error).__name__}: {error}")
@@ -90,7 +100,7 @@ class Job:
 
     def execute(self, run: "Run", step: Step, result: Any, metrics: Any) -> None:
         """Kubeflow's artifacts describe the result; its files stay in the store, where the next task finds them."""
-        record, store = run.execute(step), self.workspace.store
+        record, store = self._delivered(run, step), self.workspace.store
         manifest = record.manifest
         self.update(result=manifest)
         facts = {"run_id": run.id, "location": store.backend.locate(manifest.folder), "digest": manifest.digest}
@@ -100,3 +110,15 @@ class Job:
         for name, value in (record.metrics | {f"{step}/seconds": record.seconds}).items():
             if value is not None and isfinite(value):
                 metrics.log_metric(name, float(value))
+
+    def _delivered(self, run: "Run", step: Step) -> StepRecord:
+        """Executes the step. A pod's disk ends with it, so it stays while it holds the only copy of a training."""
+        for _ in range(DELIVERIES):
+            try:
+                return run.execute(step)
+            except ServiceError as error:
+                if not self.workspace.store.pending():
+                    raise
+                say(self.pod.scrub(f"  {error} This pod holds the only copy, so it tries again."))
+                time.sleep(PATIENCE_SECONDS)
+        return run.execute(step)

@@ -10,10 +10,12 @@ from drillyard.cluster.spec import PIPELINE, Spec, Version, fitted
 from drillyard.context.run import build_environment
 from drillyard.envs.catalogue import builtin_environments
 from drillyard.errors import InputError
+from drillyard.outages import Patience
 from drillyard.progress import say
 from drillyard.recipe import Recipe
 from drillyard.recipe.task_files import task_folder
 from drillyard.store import Store
+from drillyard.store.store import COPIES
 from drillyard.workspace import workspace_from_environment
 
 
@@ -76,5 +78,7 @@ def _store(variables: dict[str, str]) -> Store:
     from drillyard.store.s3 import S3Backend
 
     home = workspace_from_environment().home
-    backend = S3Backend(variables["DRILLYARD_STORE"], home / "copies", endpoint=variables.get("AWS_ENDPOINT_URL"))
-    return Store(backend, home / "scratch")
+    backend = S3Backend(
+        variables["DRILLYARD_STORE"], home / COPIES, Patience(), endpoint=variables.get("AWS_ENDPOINT_URL")
+    )
+    return Store(backend, home)

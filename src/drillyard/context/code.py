@@ -1,18 +1,87 @@
-"""The identity of the code that computes a result."""
+"""The code and libraries that shape each kind of result. Their digest is part of the result's key."""
 
+import ast
+from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import drillyard
+from drillyard.recipe import Recipe
 from drillyard.records.manifest import FileEntry, digest_files, digest_of
 
-_LIBRARIES = ("torch", "transformers", "trl", "peft", "llguidance")
+PACKAGE = Path(drillyard.__file__).parent
+
+
+@dataclass(frozen=True)
+class Code:
+    """Drillyard's modules, as patterns without `.py`, and the names of libraries. Spaces separate both."""
+
+    modules: str = ""
+    libraries: str = ""
+
+    def __add__(self, other: "Code") -> "Code":
+        return Code(f"{self.modules} {other.modules}", f"{self.libraries} {other.libraries}")
+
+    def files(self) -> set[Path]:
+        return {path for pattern in self.modules.split() for path in PACKAGE.glob(f"{pattern}.py")}
+
+    @property
+    def digest(self) -> str:
+        source = {path.relative_to(PACKAGE).as_posix(): _syntax_digest(path) for path in self.files()}
+        return digest_of([source, {name: _installed(name) for name in self.libraries.split()}])
+
+
+ENVIRONMENTS = Code("envs/* rollout/* context/run recipe/task_files charsets seeds", "numpy")
+_PROMPTS = Code("rendering/* models/chat models/assembly models/pretrained", "jinja2 tokenizers transformers")
+_WEIGHTS = _PROMPTS + Code("models/adapters models/files models/loading", "numpy peft safetensors torch")
+_PLAYING = _WEIGHTS + Code("engine/* models/hardware models/policy", "llguidance")
+
+SCENARIOS = _PROMPTS + Code("pipeline/scenarios context/prompting context/scenarios checks/lengths checks/supply")
+CHECK = SCENARIOS + Code("pipeline/check checks/* stats/* training/examples", "scipy")
+TRAINING = _PLAYING + Code("pipeline/train pipeline/start training/* checks/duplicates", "accelerate trl")
+MERGE = _WEIGHTS + Code("pipeline/publish models/merge records/decoding")
+REHEARSAL = TRAINING + MERGE
+SCRIPT_PLAYS = Code("evaluation/players")
+MODEL_PLAYS = SCRIPT_PLAYS + _PLAYING
+SCORES = Code("evaluation/scoreboard gate/scores stats/* report/plots report/tables", "scipy")
+FIDELITY = Code("evaluation/fidelity")
+
+
+def environment_code(env: type) -> Code:
+    """With the built-in environment or the adapters that the class is made of, and no other."""
+    names = [parent.__module__.split(".") for parent in env.__mro__]
+    packages = {name[2] for name in names if name[:2] == ["drillyard", "envs"] and len(name) > 3}
+    readers = "jsonschema pyarrow python-calamine" if "adapters" in packages else ""
+    return ENVIRONMENTS + Code(" ".join(f"envs/{package}/**/*" for package in packages), readers)
+
+
+def training_code(recipe: Recipe) -> Code:
+    """With the optional libraries that the recipe uses."""
+    quantised = recipe.model.load_in_4bit or recipe.train.trl.optim == "adamw_8bit"
+    return TRAINING + Code(libraries=f"{'bitsandbytes' if quantised else ''} {'vllm' if recipe.train.vllm else ''}")
 
 
 @cache
 def code_identity() -> str:
-    """Drillyard's source and the libraries that shape results. Nothing computed by other code is reused."""
-    package = Path(drillyard.__file__).parent
-    source = {path.relative_to(package).as_posix(): FileEntry.of(path) for path in package.rglob("*.py")}
-    return digest_of([digest_files(source), {name: version(name) for name in _LIBRARIES}])
+    """A digest of all of Drillyard's source and its main libraries, for the record. It is in no result's key."""
+    source = {path.relative_to(PACKAGE).as_posix(): FileEntry.of(path) for path in PACKAGE.rglob("*.py")}
+    return digest_of([digest_files(source), {name: _installed(name) for name in TRAINING.libraries.split()}])
+
+
+@cache
+def _syntax_digest(path: Path) -> str:
+    """Of what the file does: comments, docstrings and layout are left out."""
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [s for s in node.body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
+    return digest_of(ast.dump(tree))
+
+
+@cache
+def _installed(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None

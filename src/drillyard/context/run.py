@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from drillyard.charsets import decode
+from drillyard.context.code import environment_code
 from drillyard.envs import Environment
 from drillyard.envs.adapters.row_task import RowTask
 from drillyard.envs.catalogue import find_environment, installed_environments
@@ -27,10 +28,10 @@ from drillyard.workspace import Workspace
 
 @dataclass
 class Context:
+    """A run's plan and workspace, and what follows from them: its environment and its model's files."""
+
     plan: Plan
     workspace: Workspace
-    #: Drillyard's source and the libraries that shape results.
-    code: str
     #: A person has asked for the run's version to be judged.
     on_request: bool = False
     #: Hears the whole history after each training step.
@@ -151,7 +152,7 @@ class Context:
             "reasons": isinstance(env, RowTask) and env.reasons,
             "max_turns": self.env.max_turns,
             "user_code": self.plan.user_code and self.plan.user_code.digest,
-            "code": self.code,
+            "code": environment_code(type(env)).digest,
             # What cannot be replayed holds for one run only.
             "run": None if self.env.replayable else self.plan.run_id,
         }

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from drillyard.context import code
 from drillyard.context.run import Context
 from drillyard.envs import Scenario
 from drillyard.progress import progress
@@ -78,7 +79,7 @@ class Player(ABC):
 
 class ScriptPlayer(Player):
     def identity(self, grammar: bool) -> dict[str, Any]:
-        return {"script": self.name}
+        return {"script": self.name, "code": code.SCRIPT_PLAYS.digest}
 
     def policy(self, grammar: bool) -> Policy:
         return scripted_policies(self.context.env.scripts())[self.name]
@@ -92,7 +93,7 @@ class BlindPlayer(Player):
         self._by_role = by_role
 
     def identity(self, grammar: bool) -> dict[str, Any]:
-        return {"blind": self._by_role}
+        return {"blind": self._by_role, "code": code.SCRIPT_PLAYS.digest}
 
     def policy(self, grammar: bool) -> Policy:
         return blind_by_role(self.context.env, self._by_role)
@@ -113,6 +114,7 @@ class ModelPlayer(Player):
         recipe = self.recipe
         return {
             "weights": self._digest,
+            "code": code.MODEL_PLAYS.digest,
             "decoding": recipe.decoding.model_dump(mode="json") | {"grammar": grammar},
             "max_new_tokens": recipe.train.max_new_tokens,
             "compute": recipe.compute.arithmetic(),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from drillyard.context import code
 from drillyard.context.run import Context
 from drillyard.evaluation.players import ModelPlayer, Player
 from drillyard.gate.scores import differences_of, invalid_rate, score_of
@@ -19,6 +20,7 @@ def scoreboard_inputs(context: Context, scenarios: Manifest, players: Sequence[P
     recipe = context.recipe
     return {
         "env": context.env_identity,
+        "code": code.SCORES.digest,
         "seed": recipe.seed,
         "heldout": scenarios.digest_under(HELDOUT),
         "episodes": scenarios.digest_under(EPISODES),

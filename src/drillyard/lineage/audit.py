@@ -11,7 +11,7 @@ from drillyard.lineage.sources import Source
 from drillyard.lineage.statements import subjects
 from drillyard.lineage.verifier import AuditFinding, Verifier
 from drillyard.records.manifest import FileEntry
-from drillyard.records.promotion import Move
+from drillyard.records.promotion import MAX_MOVES, Move
 from drillyard.records.provenance import PARENT, Provenance
 
 
@@ -75,7 +75,7 @@ def audit(source: Source, trust: Trust) -> Audit:
 def _check_log(chain: Chain) -> list[Move]:
     verifier, entry = chain.verifier, chain.verifier.source.entry
     # The registry remembers how long the log has been, which shows the loss of its last entries.
-    known = int(entry.settled) if entry.settled and entry.settled.isdecimal() and len(entry.settled) < 7 else 0
+    known = int(entry.settled) if entry.settled and entry.settled.isdecimal() and int(entry.settled) < MAX_MOVES else 0
     moves: list[Move] = []
     for number in range(1, max(known, len(verifier.source.places(f"store/{entry.log}"))) + 1):
         key = f"{entry.log}/{number:08}.json"

@@ -142,12 +142,15 @@ class Chain:
         for place, file in expected.items():
             if not (gone and holds_weights(place)):
                 verifier.verify(place, file)
-        for place in verifier.source.places(f"store/{manifest.folder}"):
-            if place not in expected:
+        present = verifier.source.places(f"store/{manifest.kind}/{manifest.key}")
+        for place in present:
+            if place.startswith(f"store/{manifest.folder}/") and place not in expected:
                 verifier.fault("file", f"{verifier.source.locate(place)} was added to a finished result.")
-        stored = None if gone else verifier.unpinned(Manifest, manifest.own_key)
+        # A result that was once found damaged may have been restored since, and made again beside it.
+        key = manifest.set_aside_key if f"store/{manifest.set_aside_key}" in present else manifest.own_key
+        stored = None if gone else verifier.unpinned(Manifest, key)
         if stored and stored.timeless() != manifest.timeless():
-            verifier.fault("file", f"{verifier.locate(manifest.own_key)} has changed.")
+            verifier.fault("file", f"{verifier.locate(key)} has changed.")
 
     def _note_limits(self, provenance: Provenance) -> None:
         if provenance.remote:

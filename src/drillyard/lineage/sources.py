@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from drillyard.errors import DrillyardError, redact
-from drillyard.models.base import base_folder
+from drillyard.models.base import base_folder, followed
 from drillyard.records.plan import PinnedBase
 from drillyard.records.promotion import SETTLED_TAG, log_folder
 from drillyard.records.provenance import RegistryEntry
@@ -38,6 +38,7 @@ class LiveSource:
 
     def __init__(self, workspace: Workspace, version: "Version") -> None:
         self._registry, self._store = workspace.registry, workspace.store.backend
+        self._home = workspace.home
         self._version = self._registry.artifacts(version)
         self._bases: dict[str, LocalBackend] = {}
         self.entry = RegistryEntry(
@@ -74,7 +75,7 @@ class LiveSource:
 
     def reach(self, base: PinnedBase) -> bool:
         try:
-            folder = base_folder(base) if base.kind == "hub" else Path(base.source)
+            folder = base_folder(base) if base.kind == "hub" else Path(followed(base, self._home).source)
         except DrillyardError:
             return False
         self._bases[base.revision] = LocalBackend(folder)

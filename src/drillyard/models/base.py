@@ -51,10 +51,28 @@ def base_folder(base: PinnedBase, store: Store | None = None, *, weights: bool =
         return min(path.parent for path in paths)
     if base.kind == "hub":
         return hub_folder(base.source, base.revision, weights=weights)
+    base = followed(base, store.home) if store else base
     require_model_folder(Path(base.source), "model.base")
     if weights and base.revision not in _digests(Path(base.source)):
         raise InputError(f"The files in {base.source} have changed since the run began. Start a new run.")
     return Path(base.source)
+
+
+def followed(base: PinnedBase, home: Path) -> PinnedBase:
+    """The base at its new place, if it was a folder in a project that has moved since, home and all."""
+    if base.kind != "folder" or base.archive or Path(base.source).is_dir():
+        return base
+    parts = Path(base.source).parts
+    places = (above.joinpath(*parts[n:]) for above in (home, *home.parents) for n in range(1, len(parts)))
+    found = next((place for place in places if holds(place, base)), None)
+    return base.model_copy(update={"source": str(found)}) if found else base
+
+
+def holds(folder: Path, pinned: PinnedBase) -> bool:
+    """Whether a folder has the very files of a pinned model or adapter."""
+    if names := adapter_files(folder):
+        return pinned.revision == folder_digest(folder, names)
+    return (folder / "config.json").is_file() and pinned.revision in _digests(folder)
 
 
 def _digests(folder: Path) -> set[str]:

@@ -13,6 +13,7 @@ from urllib3.util import Retry
 
 from drillyard.envs import Turn
 from drillyard.errors import InputError, ServiceError, suggest
+from drillyard.outages import PASSING_STATUSES
 from drillyard.rendering.messages import normalise
 from drillyard.rendering.templated import looks_templated
 from drillyard.rollout.policy import Request
@@ -22,7 +23,7 @@ KEY_VARIABLE = "DRILLYARD_API_KEY"
 CONNECTIONS = 8
 TIMEOUT_SECONDS = 300
 MAX_REPLY_BYTES = 4 * 1024**2
-RETRY = Retry(5, backoff_factor=1, status_forcelist=(429, 502, 503, 504), allowed_methods=None, raise_on_status=False)
+RETRY = Retry(5, backoff_factor=1, status_forcelist=PASSING_STATUSES, allowed_methods=None, raise_on_status=False)
 _OVERFLOW = ("context length", "context_length", "context size", "context window")
 
 

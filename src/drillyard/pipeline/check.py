@@ -8,6 +8,7 @@ from drillyard.checks.duplicates import openings
 from drillyard.checks.findings import found, quote
 from drillyard.checks.runner import Subject, examine
 from drillyard.checks.supply import Demand, too_few_heldout
+from drillyard.context import code
 from drillyard.context.prompting import Prompting
 from drillyard.context.run import Context
 from drillyard.context.scenarios import heldout_supply
@@ -43,6 +44,7 @@ def check(context: Context, scenarios: Manifest) -> Manifest:
     inputs = {
         "env": context.env_identity,
         "scenarios": [scenarios.digest_under(name) for name in (CHECK, TRAIN, HELDOUT)],
+        "code": code.CHECK.digest,
         "seed": recipe.seed,
         "check": recipe.check.model_dump(),
         "demand": vars(demand),

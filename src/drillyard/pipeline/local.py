@@ -8,8 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from drillyard.context.code import code_identity
 from drillyard.context.run import Context
-from drillyard.errors import DrillyardError, RefusalError, redact
+from drillyard.errors import DrillyardError, RefusalError, SetAsideError, redact
 from drillyard.pipeline.report import write_report
 from drillyard.pipeline.run import Run
 from drillyard.progress import say
@@ -65,23 +66,41 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
     plan = context.plan
     user_code = plan.user_code and plan.user_code.digest
     parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.start_identity
-    attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, context.code])
+    # Another home that runs the same recipe at once must not write into the same MLflow run.
+    whose = [context.workspace.identity, code_identity()]
+    attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, *whose])
     with _exclusive(context.workspace.home / "locks" / attempt[:24]):
         run = Run.begin(context, attempt)
-        steps = {}
+        steps: dict[Step, StepRecord] = {}
         try:
-            for step in until.and_earlier():
-                steps[step] = run.execute(step)
+            _execute(run, until, steps)
         except BaseException as error:
             report = fail(run, str(error) or type(error).__name__, killed=isinstance(error, KeyboardInterrupt))
             if not isinstance(error, RefusalError):
                 raise
+            step = list(Step)[len(steps)]
             return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), report, error)
         return RunResult(run, steps, finish(run))
 
 
+def _execute(run: Run, until: Step, steps: dict[Step, StepRecord]) -> None:
+    """Fills in `steps`. When one finds an earlier one's result damaged, they start over and make it again."""
+    met: set[str] = set()
+    while True:
+        try:
+            for step in until.and_earlier():
+                steps[step] = run.execute(step)
+            return
+        except SetAsideError as error:
+            if str(error) in met:
+                raise
+            met.add(str(error))
+            say(f"  {error}")
+            steps.clear()
+
+
 def finish(run: Run) -> str:
-    """Returns the place of the report."""
+    """Ends a run that succeeded, and returns the place of its report."""
     report = write_report(run)
     run.tracker.end("FINISHED")
     run.context.store.leases.end(run.id)

@@ -1,6 +1,9 @@
 """The champion that a recipe continues from."""
 
+from pathlib import Path
+
 from drillyard.errors import InputError
+from drillyard.models.base import holds
 from drillyard.progress import say
 from drillyard.promotion.log import PromotionLog
 from drillyard.recipe import Recipe
@@ -15,7 +18,7 @@ def find_parent(recipe: Recipe, workspace: Workspace) -> tuple[Parent, PinnedBas
     if recipe.train.continue_from is None:
         return None
     registry, name = workspace.registry, recipe.name
-    champion = PromotionLog(workspace.store, registry, name).settle()[1] if name in registry.names() else None
+    champion = PromotionLog(workspace.store, registry, name).settle()[1] if registry.has_model(name) else None
     if champion is None:
         say(f"{name} has no champion yet, so this run starts from the base model.")
         return None
@@ -28,7 +31,13 @@ def find_parent(recipe: Recipe, workspace: Workspace) -> tuple[Parent, PinnedBas
         ("model.adapter", theirs.model.adapter, recipe.model.adapter),
         ("train.lora", theirs.train.lora, recipe.train.lora),
     ):
-        if was != now and now != base.revision:
+        if was == now or now == base.revision:
+            continue
+        # A folder counts by its files, since a project may have been moved or copied.
+        folder = Path(now) if isinstance(now, str) and Path(now).is_absolute() else None
+        if folder and holds(folder, base):
+            base = base.model_copy(update={"source": now})
+        elif not (folder and base.adapter and holds(folder, base.adapter)):
             raise InputError(
                 f"{key} is {now}, but the champion {champion.uri} was trained with {was}. "
                 "Use the same, or remove train.continue_from."

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from drillyard.context import code
 from drillyard.context.run import Context
 from drillyard.evaluation.fidelity import measure_fidelity
 from drillyard.evaluation.players import ModelPlayer, base_player, standard_players, trained_player
@@ -75,7 +76,7 @@ def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manif
         (folder / MERGE).write_bytes(merge.timeless().encode())
 
     inputs = scoreboard_inputs(context, scenarios, players) | {"tolerance": context.recipe.publish.tolerance}
-    return store.produce(Kind.PUBLISH, inputs | {"merge": merge.key}, build)
+    return store.produce(Kind.PUBLISH, inputs | {"merge": merge.key, "fidelity": code.FIDELITY.digest}, build)
 
 
 def _merge(context: Context, train: Manifest) -> Manifest:
@@ -93,7 +94,7 @@ def _merge(context: Context, train: Manifest) -> Manifest:
         (folder / ROUNDING).write_bytes(Rounding(share=share).encode())
 
     inputs = {
-        "code": context.code,
+        "code": code.MERGE.digest,
         "base": pinned.revision,
         "adapter": pinned.adapter and pinned.adapter.revision,
         "start": context.start_identity,

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from drillyard import __version__
+from drillyard.context.code import code_identity
 from drillyard.errors import redact
 from drillyard.pipeline.run import Run
 from drillyard.records.check import CheckReport
@@ -105,7 +106,7 @@ def _facts(run: Run, records: Mapping[Step, StepRecord]) -> dict[str, str]:
         facts["Trained on"] = f"{training.device}, {training.precision}, {training.engine} engine"
         if training.stopped:
             facts["Stopped early"] = training.stopped
-    facts["Drillyard"] = f"{__version__} (code {run.context.code[:12]})"
+    facts["Drillyard"] = f"{__version__} (code {code_identity()[:12]})"
     if Step.PUBLISH in records:
         facts["Verify with"] = f"drillyard audit {records[Step.PUBLISH].model_uri}"
     return facts

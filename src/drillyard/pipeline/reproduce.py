@@ -2,19 +2,17 @@
 
 import shutil
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 from pydantic import BaseModel
 
-from drillyard.context.code import code_identity
 from drillyard.context.run import Context
 from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import InputError, RefusalError
 from drillyard.lineage.differences import Change, changes, recorded_tools
 from drillyard.lineage.metadata import VersionMetadata
 from drillyard.lineage.toolchain import current_toolchain
+from drillyard.models.base import followed
 from drillyard.pipeline.run import STEPS
 from drillyard.progress import say
 from drillyard.records.check import REPORT, CheckReport
@@ -68,13 +66,14 @@ def reproduce(workspace: Workspace, metadata: VersionMetadata) -> Reproduction:
     assert plan is not None
     origin = "the stored copy" if plan.user_code else "the installed source"
     say(f"This runs {origin} of the environment and reward code of {version.uri}, with your permissions.")
-    workspace.home.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=workspace.home, prefix="reproduce-") as home:
-        clean = replace(workspace, home=Path(home), store_location=None, tracking_uri=None)
+    if plan.base:
+        plan = plan.model_copy(update={"base": followed(plan.base, workspace.home)})
+    with workspace.store.scratch() as home:
+        clean = replace(workspace, home=home, store_location=None, tracking_uri=None)
         for manifest in (plan.user_code, *(plan.base.archives if plan.base else ()), plan.parent and plan.parent.train):
             if manifest:
                 _bring(manifest, workspace.store, clean.store)
-        made = _run_steps(Context(plan, clean, code_identity()))
+        made = _run_steps(Context(plan, clean))
         steps = {step: _compare(step, metadata, made, clean.store) for step in made if step in metadata.steps}
     differences = changes(recorded_tools(metadata.steps["train"]), current_toolchain().model_dump())
     return Reproduction(model_uri=version.uri, steps=steps, differences=differences)

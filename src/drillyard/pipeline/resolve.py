@@ -3,7 +3,6 @@
 import uuid
 from datetime import date
 
-from drillyard.context.code import code_identity
 from drillyard.context.run import Context
 from drillyard.errors import InputError
 from drillyard.models.assembly import template_source
@@ -18,7 +17,7 @@ def resolve(recipe: Recipe, workspace: Workspace, *, needs_model: bool = True) -
     """A context whose run id stands in until MLflow gives one."""
     recipe = pin_dataset(recipe)
     plan = Plan(run_id=uuid.uuid4().hex, recipe=recipe, base=None, user_code=store_user_code(recipe, workspace.store))
-    context = Context(plan, workspace, code_identity())
+    context = Context(plan, workspace)
     _ = context.env  # A mistake in it is reported before the Hub is asked for anything.
     if needs_model:
         from drillyard.pipeline.parent import find_parent

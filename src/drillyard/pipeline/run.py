@@ -34,6 +34,8 @@ STEPS: dict[Step, StepFunction] = {
 
 
 class Run:
+    """A run whose plan is in the store and whose metrics go to one MLflow run."""
+
     def __init__(self, context: Context, tracker: Tracker) -> None:
         self.context = context
         self.tracker = tracker
@@ -54,12 +56,12 @@ class Run:
         plan = run.context.plan
         pinned = {"base_revision": plan.base.revision} if plan.base else {}
         tracker.log_settings(plan.recipe.model_dump(mode="json") | pinned)
-        tracker.set_tags({"drillyard.version": __version__, "drillyard.code": run.context.code})
+        tracker.set_tags({"drillyard.version": __version__, "drillyard.code": code_identity()})
         return run
 
     @classmethod
     def open(cls, workspace: Workspace, run_id: str) -> Self:
-        context = Context(read_plan(workspace.store, run_id), workspace, code_identity())
+        context = Context(read_plan(workspace.store, run_id), workspace)
         return cls(context, Tracker(workspace.registry.connection, run_id))
 
     @property
@@ -79,8 +81,8 @@ class Run:
             store.leases.begin(self.id)
         started_at, started, computed = now(), time.perf_counter(), store.computed
         earlier = {name: finished_step(store, self.id, name) for name in step.and_earlier()[:-1]}
-        for done in earlier.values():
-            store.leases.mark(done.manifest.kind, done.manifest.key)
+        for used in filter(None, [context.plan.user_code, *(done.manifest for done in earlier.values())]):
+            store.leases.mark(used.kind, used.key)
         with naming_user_code():
             result = STEPS[step](context, earlier)
         manifest, reused = result.manifest, store.computed == computed and not result.acted

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import pyarrow.parquet as pq
 
 from drillyard.checks.supply import Demand
+from drillyard.context import code
 from drillyard.context.prompting import Prompting
 from drillyard.context.run import Context
 from drillyard.context.scenarios import difficulties_of, draw_for, heldout_supply, recipe_span
@@ -77,6 +78,7 @@ def scenarios(context: Context) -> Manifest:
 
     inputs = {
         "env": context.env_identity,
+        "code": code.SCENARIOS.digest,
         "seed": recipe.seed,
         "difficulties": difficulties_of(context),
         "roles": recipe.env.roles,

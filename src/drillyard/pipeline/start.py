@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from drillyard.checks.duplicates import openings
 from drillyard.checks.runner import DEFAULT_TURNS
+from drillyard.context import code
 from drillyard.context.run import Context
 from drillyard.envs.adapters.row_task import RowTask
 from drillyard.errors import InputError
@@ -44,7 +45,7 @@ def rehearse_once(context: Context) -> None:
         "lora": recipe.train.model_dump(mode="json", include={"lora"}),
         "dtype": recipe.publish.dtype,
         "compute": recipe.compute.arithmetic(),
-        "code": context.code,
+        "code": code.REHEARSAL.digest,
     }
     context.store.produce(Kind.REHEARSAL, inputs, build)
 

@@ -6,9 +6,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from drillyard.context.code import training_code
 from drillyard.context.run import Context
 from drillyard.pipeline.start import rehearse_once, warm_weights
 from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.pipeline.upgrades import interrupted_trainings
 from drillyard.progress import say
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
@@ -24,8 +26,6 @@ from drillyard.training.launch import run_distributed
 
 if TYPE_CHECKING:
     from drillyard.training.learner import Learner
-
-_NO_INPUTS = {"checkpoint_every", "tensorboard", "continue_from", "warm_start_file"}
 
 
 def step(context: Context, earlier: Earlier) -> StepResult:
@@ -57,7 +57,7 @@ def train(context: Context, scenarios: Manifest) -> Manifest:
 
 
 class Training:
-    """Heavy modules are imported late, since a reused step should not wait for torch."""
+    """The work of the train step. It imports heavy modules late, since a reused step should not wait for torch."""
 
     def __init__(self, context: Context, scenarios: Manifest) -> None:
         self._context = context
@@ -65,6 +65,7 @@ class Training:
         recipe, parent = context.recipe, context.plan.parent
         self.inputs: dict[str, Any] = {
             "env": context.env_identity,
+            "code": training_code(recipe).digest,
             "base": context.start_identity,
             "parent": parent and parent.train.digest_under(WEIGHTS),
             "four_bit": recipe.model.load_in_4bit,
@@ -75,11 +76,13 @@ class Training:
             "seats": recipe.env.model_dump(mode="json", include={"roles", "others"}),
             # A lower budget after running out of memory must find the same checkpoints.
             "compute": recipe.compute.arithmetic(),
-            "train": recipe.train.model_dump(mode="json", exclude=_NO_INPUTS),
+            "train": recipe.train.shaping(),
             # The examples are among the user's files, and those that ask held-out questions are left out.
             "examples": recipe.train.warm_start_file and scenarios.digest_under(HELDOUT),
         }
-        self.checkpoints = Checkpoints(context.store, key_for(self.inputs))
+        self.checkpoints = Checkpoints(
+            context.store, key_for(self.inputs), lambda: interrupted_trainings(context, scenarios)
+        )
 
     def run_on_this_machine(self, folder: Path) -> None:
         from drillyard.models.hardware import count_processes
@@ -95,7 +98,7 @@ class Training:
         run_distributed(arguments, processes, context.workspace.as_environment())
 
     def run(self, folder: Path) -> None:
-        """This process's part. Only the leader of a team writes to the folder."""
+        """This process's part. Only rank 0 writes to the folder."""
         from drillyard.training.distributed import is_rank_zero
         from drillyard.training.grpo import GrpoRun
         from drillyard.training.learner import Learner

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from drillyard.envs.user_code import naming_user_code
 from drillyard.errors import DrillyardError, redact
+from drillyard.outages import naming_full_disk
 from drillyard.pipeline.run import Run
 from drillyard.pipeline.train import Training
 from drillyard.records.kinds import Kind
@@ -39,7 +40,7 @@ def work(run_id: str, folder: str | None = None) -> None:
 
 if __name__ == "__main__":
     try:
-        with naming_user_code():
+        with naming_full_disk(), naming_user_code():
             work(*sys.argv[1:])
     except DrillyardError as error:
         print(redact(str(error)), file=sys.stderr)

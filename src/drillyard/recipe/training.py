@@ -1,6 +1,6 @@
 """Settings of training, and of the hardware that it runs on."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -110,6 +110,11 @@ class TrainSettings(Section):
     lora: LoraSettings | None = LoraSettings()
     """The LoRA adapter's settings. With `null`, all weights are trained."""
     trl: TrlSettings = TrlSettings()
+
+    def shaping(self) -> dict[str, Any]:
+        """The settings that the result depends on. The files that two of them name count by their contents."""
+        unshaping = {"checkpoint_every", "tensorboard", "continue_from", "warm_start_file"}
+        return self.model_dump(mode="json", exclude=unshaping)
 
     @field_validator("group_size")
     @classmethod

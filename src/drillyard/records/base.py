@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from drillyard.errors import InputError, ServiceError
+from drillyard.errors import DamagedError, InputError
 
 
 def require_known_format(found: object, newest: int, place: object) -> None:
@@ -35,4 +35,4 @@ class Record(BaseModel):
             cls.require_readable(Record.model_validate_json(data).format, place)
             return cls.model_validate_json(data)
         except ValidationError as error:
-            raise ServiceError(f"{place} is damaged ({error.errors()[0]['msg']}). Restore or delete it.") from error
+            raise DamagedError(f"{place} is damaged ({error.errors()[0]['msg']}). Restore or delete it.") from error

@@ -24,7 +24,9 @@ class Kind(StrEnum):
 
 
 #: Clean-up never removes these: a schedule may name an upload, a Hub may drop a base, and a frozen set is for good.
-PERMANENT = frozenset({Kind.BASE, Kind.USER_CODE, Kind.UPLOADS, Kind.REGRESSION})
+PERMANENT = frozenset({Kind.BASE, Kind.UPLOADS, Kind.REGRESSION})
+#: These take so long to make that the home keeps one that the store cannot take yet.
+COSTLY = frozenset({Kind.WARM_START, Kind.TRAIN})
 #: The results that `clean --weights` may take weights from.
 WEIGHT_KINDS = frozenset({Kind.TRAIN, Kind.MERGE})
 

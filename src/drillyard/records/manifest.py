@@ -1,4 +1,4 @@
-"""The record of one finished computation, and the base of every stored record."""
+"""The manifest: the record of one finished computation and the digests of its files."""
 
 import hashlib
 import json
@@ -86,6 +86,11 @@ class Manifest(Record):
     def own_key(self) -> str:
         """Where the manifest itself is stored."""
         return manifest_key(self.kind, self.key)
+
+    @property
+    def set_aside_key(self) -> str:
+        """Where the manifest is kept once its result has been found damaged."""
+        return f"{self.kind}/{self.key}/damaged-{self.digest[:12]}.json"
 
     @property
     def stored_files(self) -> dict[str, FileEntry]:

@@ -87,6 +87,8 @@ class Decision(Record):
 
 #: On the registered model: the last move that the aliases have followed.
 SETTLED_TAG = "drillyard.move"
+#: A larger number in the tag is not believed.
+MAX_MOVES = 1_000_000
 MoveKind = Literal["promote", "force", "rollback"]
 
 

@@ -1,29 +1,44 @@
 """The files that MLflow holds for a run or a version."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+from drillyard.records.kinds import holds_weights
 from drillyard.registry.connection import Connection
 from drillyard.store.backend import CHUNK_BYTES
+from drillyard.store.local import link_or_copy
+from drillyard.store.scratch import Scratch
 
 # isort: split
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 
 class Artifacts:
+    """The files below one of MLflow's artifact URIs."""
+
     def __init__(self, connection: Connection, uri: str) -> None:
         self._connection = connection
         self.uri = uri
         self._listed = cache(self.names)
 
     @cached_property
-    def _repository(self) -> Any:
+    def _impatient(self) -> Any:
         return get_artifact_repository(self.uri, tracking_uri=self._connection.uri)
+
+    @property
+    def _repository(self) -> Any:
+        return self._connection.patient(self._impatient)
+
+    @property
+    def _folder(self) -> Path | None:
+        """Where the files are, if they are on this machine."""
+        return Path(self._impatient.artifact_dir) if isinstance(self._impatient, LocalArtifactRepository) else None
 
     def names(self, folder: str = "") -> dict[str, int]:
         """Every file below the folder, with its size."""
@@ -41,7 +56,7 @@ class Artifacts:
         with ExitStack() as cleanup:
             with self._connection.errors():
                 local = self._repository.get_local_path(name)
-            path = Path(local) if local else self.download(name, Path(cleanup.enter_context(self.scratch())))
+            path = Path(local) if local else self.download(name, cleanup.enter_context(self.scratch()))
             with path.open("rb") as file:
                 while chunk := file.read(CHUNK_BYTES):
                     yield chunk
@@ -54,7 +69,21 @@ class Artifacts:
         with self._connection.errors():
             self._repository.delete_artifacts(name)
 
-    def scratch(self) -> TemporaryDirectory[str]:
-        """On the home's disk if it may be written to, since the system's is often too small for weights."""
+    def upload(self, folder: Path, place: str) -> None:
+        """On the store's own file system, weights are linked rather than copied, and so take their space once."""
+        with self._connection.errors(), self._connection.uploading():
+            if self._folder is None:
+                self._repository.log_artifacts(str(folder), place)
+                return
+            for source in (path for path in folder.rglob("*") if path.is_file()):
+                target = self._folder / place / source.relative_to(folder)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (link_or_copy if holds_weights(source.name) else shutil.copyfile)(source, target)
+
+    def is_shared(self, name: str) -> bool:
+        """Whether the store holds the same bytes through a link."""
+        return self._folder is not None and (self._folder / name).stat().st_nlink > 1
+
+    def scratch(self) -> Scratch:
         home = self._connection.home
-        return TemporaryDirectory(dir=home if os.access(home, os.W_OK) else None, prefix="download-")
+        return Scratch(home if os.access(home, os.W_OK) else None)

@@ -12,12 +12,12 @@ from typing import Any, Self
 from drillyard.metric_names import dashboard_name
 from drillyard.recipe.section import dotted
 from drillyard.registry.connection import Connection
+from drillyard.registry.relocation import ARTIFACTS, ATTEMPT_TAG
 
 # isort: split
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
 
-ATTEMPT_TAG = "drillyard.attempt"
 # Logged on every step, in one call with the rest of it, so its history tells which steps MLflow has.
 _STEP_MARKER = "train/step_seconds"
 _METRICS_PER_CALL = 900
@@ -27,9 +27,11 @@ _DIGEST_CHARACTERS = 32
 
 
 class Tracker:
+    """Logs one run's settings, metrics and files."""
+
     def __init__(self, connection: Connection, run_id: str) -> None:
         self._connection = connection
-        self._client = connection.client
+        self._client = connection.patient()
         self.run_id = run_id
         self._sender = ThreadPoolExecutor(1)
         self._sending: Future[None] | None = None
@@ -38,7 +40,7 @@ class Tracker:
     @classmethod
     def begin(cls, connection: Connection, experiment: str, attempt: str, *, reopen_finished: bool = False) -> Self:
         """Continue the unfinished run of this attempt, or else start one."""
-        client = connection.client
+        client = connection.patient()
         with connection.errors():
             experiment_id = _experiment(connection, experiment)
             for run in client.search_runs([experiment_id], f"tags.`{ATTEMPT_TAG}` = '{attempt}'", max_results=1):
@@ -87,12 +89,17 @@ class Tracker:
 
     def log_training(self, steps: Sequence[Mapping[str, float]]) -> None:
         with self._connection.errors():
-            self._sender.submit(self._send_missing, steps).result()
+            self._connection.patient(self).send_now(steps)
+
+    def send_now(self, steps: Sequence[Mapping[str, float]]) -> None:
+        """One try. It first asks what has arrived, so a repetition logs no step twice."""
+        self._sender.submit(self._send_missing, steps).result()
 
     def _send_missing(self, steps: Sequence[Mapping[str, float]]) -> None:
+        client = self._connection.client
         logged, self._logged_steps = self._logged_steps, None  # After a failure, only MLflow knows what arrived.
         if logged is None:
-            logged = {metric.step for metric in self._client.get_metric_history(self.run_id, _STEP_MARKER)}
+            logged = {metric.step for metric in client.get_metric_history(self.run_id, _STEP_MARKER)}
         batches: list[list[Any]] = []
         for step in steps:
             if (number := int(step["step"])) not in logged:
@@ -102,14 +109,14 @@ class Tracker:
                 batches[-1] += metrics
                 logged.add(number)
         for batch in batches:
-            self._client.log_batch(self.run_id, batch)
+            client.log_batch(self.run_id, batch)
         self._logged_steps = logged
 
 
 def _experiment(connection: Connection, name: str) -> str:
-    client = connection.client
+    client = connection.patient()
     if client.get_experiment_by_name(name) is None:
-        location = None if connection.is_server else (connection.home / "artifacts" / name).as_uri()
+        location = None if connection.is_server else (connection.home / ARTIFACTS / name).as_uri()
         try:
             return client.create_experiment(name, location)
         except MlflowException as error:

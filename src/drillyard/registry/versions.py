@@ -15,6 +15,7 @@ from drillyard.records.merge import MODEL
 from drillyard.records.promotion import DECISION_TAG
 from drillyard.registry.artifacts import Artifacts
 from drillyard.registry.connection import Connection
+from drillyard.store.scratch import Scratch
 
 # isort: split
 from mlflow.exceptions import MlflowException
@@ -22,6 +23,7 @@ from mlflow.exceptions import MlflowException
 DIGEST_TAG = "drillyard.digest"
 STATEMENT_TAG = "drillyard.statement"
 WEIGHTS_REMOVED_TAG = "drillyard.weights_removed"
+_PAGE_SIZE = 100
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(/(?P<number>\d{1,9})|@(?P<alias>[\w-]+))")
 
 #: Given an empty folder and a run's id, writes the files that make the model an MLflow model.
@@ -32,6 +34,8 @@ Attest = Callable[[dict[str, FileEntry]], str]
 
 @dataclass(frozen=True)
 class Version:
+    """One registered version of a model."""
+
     name: str
     number: int
     #: Of the model folder's files.
@@ -54,10 +58,12 @@ class Version:
 
 
 class Registry:
+    """MLflow's model registry."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._client = connection.client
-        self._downloads: list[TemporaryDirectory[str]] = []
+        self._client = connection.patient()
+        self._downloads: list[Scratch] = []
 
     def register(
         self, name: str, digest: str, run_id: str, *, folder: Callable[[], Path], wrap: Wrap, attest: Attest
@@ -103,12 +109,22 @@ class Registry:
 
     def names(self) -> list[str]:
         with self.connection.errors():
-            return [model.name for model in _every_page(self._client.search_registered_models)]
+            # The client adds a filter against prompts, under which a 2.x server finds no model at all.
+            store = self.connection.patient(self.connection.client._get_registry_client().store)
+            return [model.name for model in _every_page(partial(store.search_registered_models, None, _PAGE_SIZE))]
+
+    def has_model(self, name: str) -> bool:
+        with self.connection.errors():
+            return _unless_missing(lambda: self._client.get_registered_model(name)) is not None
 
     def versions(self, name: str) -> list[Version]:
+        """Every version. A search that leaves one out is not believed: each missing number is asked for."""
+        model = self._model(name)
         with self.connection.errors():
-            found = _every_page(partial(self._client.search_model_versions, f"name = {name!r}"))
-        return sorted(map(_version, found), key=lambda version: version.number)
+            listed = _every_page(partial(self._client.search_model_versions, f"name = {name!r}"))
+        found = {version.number: version for version in map(_version, listed)}
+        last = max([0, *found, *(int(one.version) for one in model.latest_versions or ())])
+        return [version for n in range(1, last + 1) if (version := found.get(n) or self.version(name, n))]
 
     def aliases(self, name: str) -> dict[str, int]:
         # Searches leave aliases empty on some back ends; only this getter has them.
@@ -164,7 +180,7 @@ class Registry:
         if not artifacts.names(MODEL):
             raise InputError(f"{version.uri} holds no {MODEL}/ folder, so Drillyard cannot play it.")
         self._downloads.append(artifacts.scratch())
-        folder = artifacts.download(MODEL, Path(self._downloads[-1].name))
+        folder = artifacts.download(MODEL, self._downloads[-1].path)
         # Plays are stored under the digest, and a weakened champion would be easy to beat.
         if version.statement and model_digest(describe_folder(folder)) != version.digest:
             raise RefusalError(f"The files of {version.uri} have changed. `drillyard audit {version.uri}` names them.")
@@ -187,12 +203,13 @@ class Registry:
     def _upload(self, run_id: str, folder: Path, digest: str, wrap: Wrap) -> tuple[str, dict[str, FileEntry]]:
         files = {f"{MODEL}/{name}": entry for name, entry in describe_folder(folder).items()}
         place = f"models/{digest[:12]}"
-        self._client.log_artifacts(run_id, str(folder), f"{place}/{MODEL}")
+        artifacts = Artifacts(self.connection, self._client.get_run(run_id).info.artifact_uri)
+        artifacts.upload(folder, f"{place}/{MODEL}")
         with TemporaryDirectory() as wrapper:
             wrap(Path(wrapper), run_id)
-            self._client.log_artifacts(run_id, wrapper, place)
+            artifacts.upload(Path(wrapper), place)
             files |= describe_folder(Path(wrapper))
-        return f"{self._client.get_run(run_id).info.artifact_uri}/{place}", files
+        return f"{artifacts.uri}/{place}", files
 
     def _create_model(self, name: str) -> None:
         try:

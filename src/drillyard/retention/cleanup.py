@@ -1,6 +1,7 @@
 """Freeing the store of what no version's audit and no running job needs."""
 
 import re
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,14 +11,14 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from drillyard.errors import RefusalError
-from drillyard.lineage.signing import unseal
-from drillyard.lineage.statements import KEY, read_statement
+from drillyard.lineage.lookup import intact_statement
+from drillyard.lineage.statements import KEY
 from drillyard.promotion.log import PromotionLog
 from drillyard.records.kinds import PERMANENT, WEIGHT_KINDS, Kind, holds_weights
-from drillyard.records.manifest import FileEntry
 from drillyard.records.plan import run_key
 from drillyard.records.provenance import PARENT, VERSION, Provenance, now
 from drillyard.registry.versions import WEIGHTS_REMOVED_TAG
+from drillyard.retention.home import leftovers
 from drillyard.store.leases import LEASES, RUNNING
 from drillyard.workspace import Workspace
 
@@ -32,7 +33,9 @@ _RESULT = re.compile(rf"((?:{_REMOVABLE})/\w+)/.+")
 
 
 class Removal(BaseModel):
-    #: A result's folder in the store, or the URI of a version that loses its weights.
+    """Something that clean-up removes."""
+
+    #: A folder in the store or the home, or the URI of a version that loses its weights.
     what: str
     kind: str
     files: int
@@ -40,6 +43,8 @@ class Removal(BaseModel):
 
 
 class Cleanup:
+    """One run of `drillyard clean`. A result is unneeded only if no living version's statements lead to it."""
+
     def __init__(self, workspace: Workspace, older_than_days: float, *, weights: bool, dry_run: bool) -> None:
         self._store, self._backend, self._registry = workspace.store, workspace.store.backend, workspace.registry
         self._cutoff = time.time() - older_than_days * DAY_SECONDS
@@ -49,7 +54,10 @@ class Cleanup:
 
     def run(self) -> list[Removal]:
         registry = self._registry
-        registered = (version for name in registry.names() for version in registry.versions(name))
+        # A search may miss a model, so each one that this store has registered is also asked for by name.
+        named = {self._provenance(key).model for key in self._statements("register")}
+        names = sorted({*registry.names(), *filter(registry.has_model, named)})
+        registered = (version for name in names for version in registry.versions(name))
         versions = {
             version.statement: version for version in registered if version.statement and self._is_ours(version)
         }
@@ -66,8 +74,9 @@ class Cleanup:
         needed = self._needed([*moves, *(key for key, head in judged if head not in bare)], weights=True)
         needed |= self._needed([key for key, head in judged if head in bare], weights=False)
         removals = [*(removal for removal in stripped.values() if removal and removal.files), *self._sweep(needed)]
+        removals += self._tidy_home()
         if not self._dry_run:
-            self._forget_old_holds()
+            self._forget_old_leases()
         return removals
 
     def _statements(self, step: str) -> list[str]:
@@ -87,10 +96,10 @@ class Cleanup:
                 provenance = self._provenance(key)
                 needed.add(key)
                 pending += provenance.follows.values()
-                for manifest in provenance.results:
+                for manifest in (*provenance.inputs, *provenance.results):
                     whole = weights or manifest.kind not in WEIGHT_KINDS
                     needed |= {name for name in manifest.stored_files if whole or not holds_weights(name)}
-                    needed |= {manifest.own_key} if whole else set()
+                    needed |= {manifest.own_key, manifest.set_aside_key} if whole else set()
         return needed
 
     def _may_strip(self, version: "Version") -> bool:
@@ -100,12 +109,18 @@ class Cleanup:
         merge = self._provenance(self._provenance(version.statement).follows["publish"]).result_of(Kind.MERGE)
         if self._held(f"{merge.kind}/{merge.key}") or version.number in self._registry.aliases(version.name).values():
             return False
-        moves = PromotionLog(self._store, self._registry, version.name).moves()
+        if not self._registry.connection.may_delete(version.source):
+            return False
+        # The statements of moves would outlive a log that has been lost.
+        attested = (self._provenance(key) for key in self._statements("move"))
+        moves = [one.move for one in attested if one.move and one.model == version.name]
+        moves += PromotionLog(self._store, self._registry, version.name).moves()
         return not any(version.number in (move.version, move.previous) for move in moves)
 
     def _strip(self, version: "Version") -> Removal | None:
         artifacts = self._registry.artifacts(version)
-        sizes = {name: size for name, size in artifacts.names().items() if holds_weights(name)}
+        weights = {name: size for name, size in artifacts.names().items() if holds_weights(name)}
+        sizes = {name: 0 if artifacts.is_shared(name) else size for name, size in weights.items()}
         if not self._dry_run:
             if not version.weights_removed:
                 # A promotion holds the weights and then reads this tag, so one of the two sees the other.
@@ -127,6 +142,13 @@ class Cleanup:
             if old and not self._held(result) and (self._dry_run or self._remove(result, keys)):
                 size = sum(self._listing[key][0] for key in keys)
                 yield Removal(what=result, kind=result.partition("/")[0], files=len(keys), bytes=size)
+
+    def _tidy_home(self) -> Iterator[Removal]:
+        for kind, folder in list(leftovers(self._store, self._cutoff, self._held)):
+            sizes = [path.lstat().st_size for path in folder.rglob("*") if not path.is_dir()]
+            if not self._dry_run:
+                shutil.rmtree(folder, ignore_errors=True)
+            yield Removal(what=str(folder), kind=kind, files=len(sizes), bytes=sum(sizes))
 
     def _remove(self, result: str, keys: list[str]) -> bool:
         """A job marks a result, then looks for its manifest. This withdraws the manifest, then looks for marks."""
@@ -153,7 +175,7 @@ class Cleanup:
         jobs = self._backend.listing(RUNNING).items()
         return {key.rpartition("/")[2] for key, (_, changed) in jobs if changed > time.time() - ABANDONED_SECONDS}
 
-    def _forget_old_holds(self) -> None:
+    def _forget_old_leases(self) -> None:
         running, before = self._running(), min(self._cutoff, time.time() - ABANDONED_SECONDS)
         for folder in (LEASES, RUNNING):
             for key, (_, changed) in self._backend.listing(folder).items():
@@ -161,11 +183,9 @@ class Cleanup:
                     self._backend.delete(key)
 
     def _read_provenance(self, key: str) -> Provenance:
-        match = KEY.fullmatch(key)
-        data = match and self._backend.read(key)
-        if not (match and data and FileEntry.of_chunks([data]).sha256 == match["sha256"]):
+        if (provenance := intact_statement(self._backend, key)) is None:
             raise RefusalError(
                 f"{self._backend.locate(key)} is missing or has changed, so there is no telling what its version "
                 "needs, and nothing was removed. Restore it, or delete the version."
             )
-        return read_statement(unseal(data).payload, key)
+        return provenance

@@ -32,7 +32,7 @@ class Backend(Protocol):
     def delete(self, key: str) -> None: ...
 
     def take(self, key: str, file: Path) -> None:
-        """Store a file, which may be moved in the process."""
+        """Store a file. The store may share its bytes through a link, so the caller must not write to it again."""
 
     def mirror(self, key: str) -> Path:
         """Where the local copy of a key, or of a folder of keys, belongs."""

@@ -13,6 +13,8 @@ _PARTIAL = ".partial"
 
 
 class LocalBackend:
+    """A folder in which each key is a file."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -69,10 +71,7 @@ class LocalBackend:
 
     def take(self, key: str, file: Path) -> None:
         with self._draft(key) as draft:
-            if file.is_symlink():
-                shutil.copyfile(file, draft)
-            else:
-                shutil.move(file, draft)
+            link_or_copy(file, draft)
             _flushed(draft).replace(self._root / key)
 
     def mirror(self, key: str) -> Path:
@@ -89,6 +88,16 @@ class LocalBackend:
             yield draft
         finally:
             draft.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """A hard link where the file system allows one. A symbolic link's file is somebody else's, so it is copied."""
+    target.unlink(missing_ok=True)
+    if not source.is_symlink():
+        with suppress(OSError):
+            target.hardlink_to(source)
+            return
+    shutil.copyfile(source, target)
 
 
 def _flushed(path: Path) -> Path:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,31 +10,30 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import boto3
-from boto3.exceptions import Boto3Error, RetriesExceededError, S3UploadFailedError
+from boto3.exceptions import Boto3Error, S3UploadFailedError
 from boto3.s3.transfer import TransferConfig
 from botocore import exceptions as aws
 from botocore.config import Config
 
 from drillyard.errors import InputError, ServiceError, redact
-from drillyard.progress import say
+from drillyard.outages import Patience
 from drillyard.store.backend import CHUNK_BYTES
 from drillyard.store.local import LocalBackend
 
 Result = TypeVar("Result")
 
-#: How long an outage may last.
-PATIENCE_SECONDS = 60.0
 PART_BYTES = 16 * 1024**2
 _RANGE_BYTES = 16 * CHUNK_BYTES
 _TRANSFER = TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES)
-_PASSING_CODES = {"ConditionalRequestConflict", "RequestTimeout", "IncompleteBody", "NoSuchUpload"}
 _KEYS_ADVICE = (
     "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and that they may read, write, list and delete there."
 )
 
 
 class S3Backend:
-    def __init__(self, uri: str, copies: Path, patience: float = PATIENCE_SECONDS, endpoint: str | None = None) -> None:
+    """A prefix in a bucket, with local copies of what this machine has read or written."""
+
+    def __init__(self, uri: str, copies: Path, patience: Patience, endpoint: str | None = None) -> None:
         """Local copies go below `copies`. `endpoint` counts where the environment names none."""
         self._bucket, _, prefix = uri.removeprefix("s3://").partition("/")
         parts = [part for part in prefix.split("/") if part]
@@ -130,25 +128,15 @@ class S3Backend:
 
     def _patiently(self, key: str, request: Callable[[], Result]) -> Result:
         """boto3 counts attempts with random pauses, which gives no length of outage that it is sure to outlast."""
-        deadline, pause = None, 0.25
-        while True:
-            try:
-                return request()
-            except (aws.BotoCoreError, aws.ClientError, Boto3Error) as raised:
-                error = (raised.__context__ or raised) if isinstance(raised, S3UploadFailedError) else raised
-                if _code(error) in ("NoSuchKey", "404"):
-                    raise FileNotFoundError(self.locate(key)) from raised
-                server = redact(self._client.meta.endpoint_url)
-                if deadline is None and self._patience and _may_pass(error):
-                    say(f"  S3 at {server} is not answering; trying for {self._patience:.0f} s.")
-                deadline = deadline or time.monotonic() + self._patience
-                if not _may_pass(error) or time.monotonic() >= deadline:
-                    cause = redact(str(error)).rstrip(".")
-                    raise ServiceError(
-                        f"S3 at {server} failed on {self.locate(key)}: {cause}. {_advice(error)}"
-                    ) from raised
-            time.sleep(pause)
-            pause = min(2 * pause, 2.0)
+        server = f"S3 at {redact(self._client.meta.endpoint_url)}"
+        try:
+            return self._patience.call(server, request)
+        except (aws.BotoCoreError, aws.ClientError, Boto3Error) as raised:
+            error = (raised.__context__ or raised) if isinstance(raised, S3UploadFailedError) else raised
+            if _code(error) in ("NoSuchKey", "404"):
+                raise FileNotFoundError(self.locate(key)) from raised
+            cause = redact(str(error)).rstrip(".")
+            raise ServiceError(f"{server} failed on {self.locate(key)}: {cause}. {_advice(error)}") from raised
 
 
 def _connect(fallback: str | None) -> Any:
@@ -156,8 +144,9 @@ def _connect(fallback: str | None) -> Any:
     config = Config(
         request_checksum_calculation=os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required"),
         response_checksum_validation=os.environ.get("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required"),
-        retries={"mode": "standard", "total_max_attempts": 3},
+        retries={"mode": "standard", "total_max_attempts": 2},
         connect_timeout=10,
+        read_timeout=15,
     )
     named = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     endpoint = named or os.environ.get("MLFLOW_S3_ENDPOINT_URL") or fallback
@@ -175,11 +164,6 @@ def _code(error: BaseException) -> str:
 
 def _status(error: BaseException) -> int:
     return error.response["ResponseMetadata"]["HTTPStatusCode"] if isinstance(error, aws.ClientError) else 0
-
-
-def _may_pass(error: BaseException) -> bool:
-    lost = (aws.ConnectionError, aws.HTTPClientError, aws.IncompleteReadError, RetriesExceededError)
-    return isinstance(error, lost) or _status(error) in (429, 500, 502, 503, 504) or _code(error) in _PASSING_CODES
 
 
 def _advice(error: BaseException) -> str:

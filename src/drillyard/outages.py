@@ -1,0 +1,93 @@
+"""Failures of the surroundings: telling an outage or a full disk from other errors, and waiting an outage out."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from drillyard.errors import ServiceError, redact
+from drillyard.progress import say
+
+Result = TypeVar("Result")
+
+#: How long an outage may last. With the clients' timeouts, a command gives up within two minutes.
+PATIENCE_SECONDS = 60.0
+PASSING_STATUSES = (429, 500, 502, 503, 504)
+_PASSING_S3_CODES = {"ConditionalRequestConflict", "RequestTimeout", "IncompleteBody", "NoSuchUpload"}
+# SQLite, safetensors and PyTorch report a full disk in words only.
+_FULL_DISK = re.compile(
+    r"No space left on device|Disk quota exceeded|database or disk is full|"
+    r"PytorchStreamWriter failed writing|inline_container.* unexpected pos|basic_ios::clear"
+)
+
+
+class Patience:
+    """Repeats requests while a service is down. A workspace has one, so that its waits do not add up."""
+
+    def __init__(self, *, waits: bool = True) -> None:
+        self._seconds = PATIENCE_SECONDS if waits else 0.0
+        self._spent_until = 0.0
+
+    def call(self, service: str, request: Callable[[], Result]) -> Result:
+        """The request's result, or its last error."""
+        handling, started, deadline, pause = sys.exception(), time.monotonic(), None, 0.25
+        while True:
+            try:
+                return request()
+            except Exception as error:
+                now = time.monotonic()
+                if not self._seconds or now < self._spent_until or not is_outage(error, handling):
+                    raise
+                if deadline is None:
+                    # A request that hung has used some of the wait. A long transfer that broke has not.
+                    deadline = (started if now - started < self._seconds else now) + self._seconds
+                    say(redact(f"  {service} is not answering; trying for {self._seconds:.0f} s."))
+                if now >= deadline:
+                    self._spent_until = now + self._seconds
+                    raise
+            time.sleep(pause)
+            pause = min(2 * pause, 2.0)
+
+
+def is_outage(error: BaseException, unrelated: BaseException | None = None) -> bool:
+    """Whether the same request may succeed later. `unrelated` is an error that was already being handled."""
+    from botocore import exceptions as aws
+    from requests import exceptions as http
+
+    lost = (aws.ConnectionError, aws.HTTPClientError, aws.IncompleteReadError, ConnectionError, TimeoutError)
+    for cause in _causes(error, unrelated):
+        if isinstance(cause, aws.SSLError | http.SSLError):
+            return False
+        if isinstance(cause, aws.ClientError):
+            code = cause.response.get("Error", {}).get("Code")
+            return cause.response["ResponseMetadata"]["HTTPStatusCode"] in PASSING_STATUSES or code in _PASSING_S3_CODES
+        if isinstance(cause, http.HTTPError):
+            return getattr(cause.response, "status_code", None) in PASSING_STATUSES
+        if isinstance(cause, (*lost, http.ConnectionError, http.Timeout, http.RetryError, http.ChunkedEncodingError)):
+            return True
+        # boto3 keeps the cause of a failed download in an attribute.
+        if last := getattr(cause, "last_exception", None):
+            return is_outage(last, unrelated)
+    return False
+
+
+@contextmanager
+def naming_full_disk() -> Iterator[None]:
+    """Turns whatever a library raises on a full disk into one line."""
+    try:
+        yield
+    except Exception as error:
+        if not (causes := [cause for cause in _causes(error) if _FULL_DISK.search(str(cause))]):
+            raise
+        place = next((f" at {name}" for cause in causes if (name := getattr(cause, "filename", None))), "")
+        raise ServiceError(
+            f"The disk is full{place}. Free some space, perhaps with `drillyard clean`; the same command then resumes."
+        ) from error
+
+
+def _causes(error: BaseException | None, until: BaseException | None = None) -> Iterator[BaseException]:
+    while error is not None and error is not until:
+        yield error
+        error = error.__cause__ or error.__context__
