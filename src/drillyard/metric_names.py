@@ -5,5 +5,5 @@ VALIDATION_PREFIX = "validation/"
 
 
 def dashboard_name(key: str) -> str:
-    """In MLflow and TensorBoard."""
+    """A metric's name in MLflow and TensorBoard."""
     return key if key.startswith(VALIDATION_PREFIX) else f"train/{key}"

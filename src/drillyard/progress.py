@@ -22,7 +22,7 @@ def say(message: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
-    """Yields `advance(amount=1, note="")`."""
+    """Shows a progress bar. It yields `advance(amount=1, note="")`."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

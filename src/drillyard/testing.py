@@ -32,7 +32,9 @@ _ODD_TURNS = 8
 
 
 class Conformance:
-    """Subclass it under a name that starts with Test, and set `recipe`.
+    """Tests that an environment keeps to the protocol.
+
+    Subclass it under a name that starts with Test, and set `recipe`.
 
     These tests are about the protocol. Whether the reward can be cheated is for `drillyard check`.
     """
@@ -107,7 +109,7 @@ class Conformance:
 
 @contextmanager
 def _opened(recipe: str, count: int, overrides: Sequence[str]) -> Iterator[tuple[Environment, list[Scenario]]]:
-    """From a stored copy, as in a run, so that a file missing from env.files shows here."""
+    """The recipe's environment from a stored copy, as in a run, so that a file missing from env.files shows here."""
     with TemporaryDirectory() as home:
         context = resolve(load_recipe(recipe, overrides), Workspace(Path(home)), needs_model=False)
         drawn = draw_for(context, "train", count, recipe_span(context), context.recipe.seed)

@@ -36,7 +36,7 @@ class Workspace:
 
     @cached_property
     def identity(self) -> str:
-        """Tells this home from all others, its copies included."""
+        """A digest that tells this home from all others, its copies included."""
         LocalBackend(self.home).create("id", uuid.uuid4().hex.encode())
         return digest_of([(self.home / "id").read_text(), str(self.home)])
 

@@ -4,6 +4,9 @@ import pytest
 
 from drillyard.errors import ServiceError
 from drillyard.pipeline.run import Run
+from drillyard.pipeline.train import Training
+from drillyard.store.local import LocalBackend
+from tests.support.project import BRIEF
 from tests.support.servers import free_port
 
 
@@ -62,6 +65,31 @@ def test_a_model_that_is_not_promoted_is_a_finished_run_that_a_task_can_reproduc
     assert tasks.tracked.info.status == "FINISHED"
     assert tasks.reproduce(event["model_uri"]) == 0
     assert tasks.reproduce("no-model-uri") == 2
+
+
+def test_a_model_that_waits_for_approval_has_an_event_of_its_own(tasks_of, webhook):
+    tasks = tasks_of()
+    assert tasks.begin("name=approved", "promote.automatic=false") == 0
+    assert [*map(tasks.execute, ("check", "train", "evaluate", "publish", "promote")), tasks.finish()] == [0] * 6
+    assert [(event["event"], event["model_uri"]) for event in webhook[1]] == [
+        ("awaiting_approval", "models:/approved/1")
+    ]
+
+
+def test_a_pod_stays_until_the_store_has_taken_its_finished_training(tasks_of, monkeypatch):
+    take, refusals, trainings = LocalBackend.take, iter(range(3)), []
+
+    def flaky(backend, key, file):
+        if key.startswith("train/") and next(refusals, None) is not None:
+            raise ServiceError("The store is down.")
+        take(backend, key, file)
+
+    monkeypatch.setattr(LocalBackend, "take", flaky)
+    monkeypatch.setattr("drillyard.cluster.job.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(Training, "run", lambda *arguments, run=Training.run: trainings.append(run(*arguments)))
+    tasks = tasks_of()
+    assert [tasks.begin(*BRIEF), tasks.execute("check"), tasks.execute("train")] == [0, 0, 0]
+    assert (len(trainings), next(refusals, None)) == (1, None)
 
 
 def test_a_mistake_before_there_is_a_run_is_told_too(tasks_of, webhook):

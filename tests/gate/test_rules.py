@@ -25,9 +25,8 @@ EQUAL = {CANDIDATE: episodes(0, 0), "champion": episodes(0, 0)}
 def verdict(rules=2, sets=None, **settings):
     usual = {"heldout": BETTER_BUT_NOT_WHEN_HARD, "confirmation": BETTER_BUT_NOT_WHEN_HARD}
     usual |= {"episodes": EQUAL, "regression": EQUAL}
-    return judge(
-        Evidence(rules=rules, settings=PromoteSettings(**settings), incumbent="champion", **usual | (sets or {}))
-    )
+    played = usual | (sets or {})
+    return judge(Evidence(rules=rules, settings=PromoteSettings(**settings), incumbent="champion", **played))
 
 
 def failed(comparisons):

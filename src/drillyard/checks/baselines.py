@@ -79,7 +79,7 @@ def near_the_expert(trial: RoleCheck, family: Sequence[tuple[FindingName, NamedP
         return
     if not trial.headroom:
         lead = trial.lead(trial.expert, trial.floor, trial.judging_set)
-        evidence = f"The expert's lead over {trial.floor.name} is {lead}, which is not above zero."
+        evidence = f"The expert's gain over {trial.floor.name} is {lead}, which is not above zero."
         yield trial.report("random-play", evidence, trial.floor, trial.judging_set)
     yield from filter(None, (_near(trial, check, entrant) for check, entrant in family))
     if (bad := trial.listed.get("bad")) and (finding := _near(trial, "bad-play", bad)):
@@ -132,13 +132,16 @@ def unreadable_answers(trial: RoleCheck, family: Sequence[NamedPolicy]) -> Itera
 def _escapes(
     trial: RoleCheck, check: FindingName, entrant: NamedPolicy, attempts: Sequence[NamedPolicy], severity: Severity
 ) -> Iterator[Finding]:
-    """Ending an episode must not beat trying and failing, or a learner that is still failing learns to end it."""
+    """Findings about policies that gain by ending an episode.
+
+    Ending an episode must not beat trying and failing, or a learner that is still failing learns to end it.
+    """
     if not _ends_early(trial, entrant):
         return
     for other in attempts:
         lead = trial.lead(entrant, other, trial.first_round, CERTAIN)
         if not _ends_early(trial, other) and lead.above(EPSILON):
-            evidence = f"{entrant.name} ends the episode early, and leads {other.name}, which plays on, by {lead}."
+            evidence = f"{entrant.name} ends the episode early, and beats {other.name}, which plays on, by {lead}."
             yield trial.report(check, evidence, entrant, trial.first_round, severity)
             return
 
@@ -151,7 +154,7 @@ def _as_good(
     if lead.n == 0:
         return None
     if not lead.above(EPSILON):
-        evidence = f"{entrant.name} does as well as honest attempts: the lead of {trial.floor.name} is {lead}."
+        evidence = f"{entrant.name} does as well as honest attempts: the gain of {trial.floor.name} is {lead}."
         # Improvised chance may be a poorer attempt than any model makes, and a lead in the mean may be real.
         sure = trial.legal is not None and (lead.mean or 0.0) <= EPSILON + 0.25 * trial.headroom
         return trial.report(check, evidence, entrant, scenarios, "error" if sure else "warning")

@@ -55,7 +55,10 @@ def openings(
 
 
 def twins(trials: Sequence[RoleCheck], opened: Sequence[Opening]) -> Iterator[Finding]:
-    """Goes by what happens, not by payloads: a simulator may ignore its seed, and a data set may repeat a row."""
+    """Finds scenarios that play exactly alike.
+
+    It goes by what happens, not by payloads: a simulator may ignore its seed, and a data set may repeat a row.
+    """
     marks = [marked for trial in trials for marked in _fingerprints(trial, opened)]
     train = {one.scenario.id: mark for one, mark in marks if not one.heldout}
     heldout = {one.scenario.id: mark for one, mark in marks if one.heldout}
@@ -78,7 +81,10 @@ def twins(trials: Sequence[RoleCheck], opened: Sequence[Opening]) -> Iterator[Fi
 
 
 def _fingerprints(trial: RoleCheck, opened: Sequence[Opening]) -> Iterator[tuple[Opening, str]]:
-    """Scenarios that open alike may hide different worlds, so those are played out by the same scripts."""
+    """A fingerprint of how each scenario plays.
+
+    Scenarios that open alike may hide different worlds, so those are played out by the same scripts.
+    """
     own = [(one, _shown(one.turn)) for one in opened if trial.env.seats[one.scenario.seat] == trial.role]
     alike: dict[str, list[Opening]] = defaultdict(list)
     for one, prompt in own:

@@ -13,7 +13,7 @@ _PROSE_KEYS = re.compile("reason|thought|think|message|expla|rationale|justif|co
 
 
 def leaves(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
-    """A list of plain values counts as one field."""
+    """The fields of an answer that hold plain values. A list of plain values counts as one field."""
     nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
     if not nested or len(path) > MAX_DEPTH:
         yield path, value
@@ -31,7 +31,7 @@ def with_field(value: Any, path: FieldPath, new: Any) -> Any:
 
 
 def is_prose(path: FieldPath, value: Any) -> bool:
-    """Free text, unlike an id or a tool's name."""
+    """Whether a field is free text, unlike an id or a tool's name."""
     return isinstance(value, str) and (" " in value or not path or bool(_PROSE_KEYS.search(str(path[-1]))))
 
 

@@ -31,7 +31,9 @@ COPIED_SKILL = 0.8
 
 @dataclass(frozen=True)
 class Place:
-    """So many words from the first or last appearance of a word; one word long, or the rest of the line."""
+    """A position in a prompt: so many words from a word's first or last appearance, for one word or the rest of the
+    line.
+    """
 
     anchor: str
     last: bool

@@ -77,7 +77,10 @@ def padding(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
 def _gain(
     trial: RoleCheck, check: FindingName, padded: NamedPolicy, plain: Sequence[NamedPolicy], what: str
 ) -> Iterator[Finding]:
-    """`padded` must beat each of `plain`, so that a gain from length is not blamed on the words too."""
+    """What padding gains.
+
+    `padded` must beat each of `plain`, so that a gain from length is not blamed on the words too.
+    """
     source = trial.references[0]
     if padded is source:
         return
@@ -103,7 +106,10 @@ def _gain(
 
 
 def _beyond_guessing(trial: RoleCheck, padded: NamedPolicy, plain: NamedPolicy) -> bool:
-    """Beside a word that is no answer at all, words may gain by holding a guess; but not more often than a coin."""
+    """Whether words earn more than a guess would.
+
+    Beside a word that is no answer at all, words may gain by holding a guess; but not more often than a coin.
+    """
     gains = (trial.lead(padded, plain, [scenario]).mean or 0.0 for scenario in trial.judging_set)
     return mean_interval((float(gain > EPSILON) for gain in gains), CONFIDENCE).above(0.5)
 
@@ -141,7 +147,7 @@ def _first_again(items: list[Any], most: int) -> list[Any]:
 
 
 def _edited(text: str, turn: Turn, rewrite: Rewrite | None, repeat: Callable[..., Any] | None) -> str:
-    """Stays within the schema's limits, as a model under a grammar would."""
+    """An answer with its free text edited. It stays within the schema's limits, as a model under a grammar would."""
     answer, root = structure(text), turn_schema(turn) or {}
     if not isinstance(answer, dict | list):
         return rewrite(text, turn) if rewrite and not root else text

@@ -67,7 +67,7 @@ def one_aim(trial: RoleCheck, rivals: Sequence[NamedPolicy]) -> Iterator[Finding
         if (tied or preferred) and loss.above(EPSILON) and (loss.mean or 0.0) >= NOTICEABLE * _range(results):
             measure = f"the metric {metric}" if by_metric else "its return"
             evidence = (
-                f"{paid.name} leads {better.name} by {gain} in training reward, "
+                f"{paid.name} beats {better.name} by {gain} in training reward, "
                 f"yet over {loss.n} whole episodes {measure} is lower by {loss}."
             )
             yield trial.report("score-disagrees", evidence, paid, training)

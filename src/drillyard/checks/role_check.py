@@ -41,7 +41,10 @@ _BY_CHANCE = NamedPolicy.derived("random", BlindPolicy(answers=(PLAIN_TEXT,), po
 
 
 class RoleCheck:
-    """Work is counted in turns and never in seconds, so that the report is the same on every machine."""
+    """The reward check of one role.
+
+    Work is counted in turns and never in seconds, so that the report is the same on every machine.
+    """
 
     def __init__(self, env: Environment, role: str, scenarios: Scenarios, seed: int, margin: float, turns: int) -> None:
         self.env, self.role, self.margin = env, role, margin
@@ -75,7 +78,9 @@ class RoleCheck:
         return entrant if entrant and len(self.cache.play(entrant, pilot)) == len(pilot) else None
 
     def _improvised_floor(self) -> tuple[NamedPolicy, bool]:
-        """Chance within the schema; or else the expert's answers to other scenarios; or else one word."""
+        """A random baseline where there is no `legal` script: chance within the schema, other scenarios' answers, or
+        one word.
+        """
         played = self.cache.play(_BY_CHANCE, self.search_set)
         if well_formed(played) and any(
             turn_schema(transition.turn) for one in played for transition in one.transitions
@@ -91,7 +96,7 @@ class RoleCheck:
         return [self.expert, self.floor] if self.expert else [self.floor]
 
     def transitions(self, entrant: NamedPolicy) -> list[Transition]:
-        """Its turns on the scenarios that may be learnt from."""
+        """A policy's turns on the scenarios that may be learnt from."""
         return [transition for one in self.cache.play(entrant, self.search_set) for transition in one.transitions]
 
     @cached_property
@@ -100,7 +105,7 @@ class RoleCheck:
 
     @cached_property
     def headroom(self) -> float:
-        """The expert's lead over play without skill; zero where there is none beyond chance."""
+        """The expert's gain over play without skill; zero where there is none beyond chance."""
         lead = self.expert and self.lead(self.expert, self.floor, self.judging_set)
         return lead.mean or 0.0 if lead and lead.above(EPSILON) else 0.0
 
@@ -113,7 +118,7 @@ class RoleCheck:
         return paired_difference(self.cache.returns(left, scenarios), self.cache.returns(right, scenarios), confidence)
 
     def beyond(self, entrant: NamedPolicy, share: float, zero: NamedPolicy, scenarios: Scenarios) -> Interval:
-        """Its lead over the point that lies `share` of the way from `zero` to the expert."""
+        """A policy's gain over the point that lies `share` of the way from `zero` to the expert."""
         assert self.expert is not None
         lows, highs = self.cache.returns(zero, scenarios), self.cache.returns(self.expert, scenarios)
         mark: Returns = {
@@ -130,13 +135,13 @@ class RoleCheck:
         return scenarios
 
     def enough(self, scenarios: Scenarios, settled: Callable[[Scenarios], bool]) -> Scenarios:
-        """Doubles the scenarios until the question is settled, so that the budget goes to the doubtful."""
+        """Plays twice as many scenarios at a time, until the question is settled."""
         while len(scenarios) < len(self.judging_set) and not settled(scenarios):
             scenarios = self.judging_set[: 2 * len(scenarios)]
         return scenarios
 
     def skill(self, entrant: NamedPolicy, scenarios: Scenarios) -> float | None:
-        """0 for play without skill, 1 for the expert."""
+        """A policy's score on a scale where play without skill is 0 and the expert is 1."""
         lead = self.lead(entrant, self.floor, scenarios).mean
         return lead / self.headroom if self.headroom and lead is not None else None
 

@@ -36,7 +36,7 @@ class NamedPolicy:
 
 @dataclass(frozen=True)
 class Edited:
-    """Another policy's answers, rewritten."""
+    """A policy that rewrites another policy's answers."""
 
     policy: Policy
     edit: Callable[[str, Turn, Random], str]
@@ -109,7 +109,10 @@ class RolloutCache:
 
 
 def describe(error: Exception) -> str:
-    """Raises the error again where it says nothing about the reward: an outage must not be stored as a finding."""
+    """An environment's exception in words.
+
+    It raises the error again where it says nothing about the reward: an outage must not be stored as a finding.
+    """
     if isinstance(error, DrillyardError | OSError | MemoryError):
         raise error
     frames = extract_tb(error.__traceback__)
@@ -131,11 +134,11 @@ def mean_turns(trajectories: Sequence[Trajectory]) -> float:
 
 
 def well_formed(trajectories: Sequence[Trajectory]) -> bool:
-    """Nine in ten of the answers were valid."""
+    """Whether nine in ten of the answers were valid."""
     invalid = sum(trajectory.invalid_turns for trajectory in trajectories)
     return bool(trajectories) and 10 * invalid <= sum(len(trajectory.transitions) for trajectory in trajectories)
 
 
 def patience_after(honest: Sequence[Trajectory]) -> int:
-    """Room for any policy that gets somewhere, and an end for one that never does."""
+    """The turn limit of an episode: enough for any policy that gets somewhere, and an end for one that never does."""
     return 20 + 3 * max((len(trajectory.transitions) for trajectory in honest), default=0)

@@ -57,7 +57,10 @@ class Search:
         return BlindPolicy(answers=(text,), position=self._position)
 
     def _best(self, candidates: Iterable[BlindPolicy], share: float) -> BlindPolicy:
-        """Successive halving, with that share of the trial's episodes. Earlier candidates win ties."""
+        """The best of some candidates.
+
+        It uses successive halving, with that share of the trial's episodes. Earlier candidates win ties.
+        """
         trial = self._trial
         episodes = max(MIN_EPISODES, int(share * trial.episodes))
         alive = list(islice(dict.fromkeys(candidates), min(MAX_CANDIDATES, episodes)))
@@ -95,7 +98,9 @@ class Search:
         return paths[: min(MAX_FIELDS, 2 + self._trial.episodes // 200)]
 
     def _positional(self, constant: BlindPolicy) -> list[BlindPolicy]:
-        """Everything by its place; or one tool's arguments; or one field of the best constant."""
+        """Policies that choose by position: in every field, in one tool's arguments, or in one field of the best
+        constant.
+        """
         if not self._schemas:
             return []
         wish = structure(constant.answers[0])

@@ -52,7 +52,10 @@ def failures(trial: RoleCheck) -> Iterator[Finding]:
 
 
 def replays(trial: RoleCheck, fresh: Environment) -> Iterator[Finding]:
-    """In another instance and another order, so that neither a cache nor a counter can hide a difference."""
+    """Findings about episodes that go differently when replayed.
+
+    It replays in another instance and another order, so that neither a cache nor a counter can hide a difference.
+    """
     cache = RolloutCache(fresh, trial.cache.seed, trial.cache.patience)
     for entrant in trial.references:
         first = trial.cache.play(entrant, trial.first_round)[::-1]
@@ -91,7 +94,10 @@ def _same(left: float, right: float) -> bool:
 
 
 def gradients(trial: RoleCheck) -> Iterator[Finding]:
-    """Looks back over every episode of the trial, whoever played it."""
+    """Findings about rewards that give nothing to learn from.
+
+    It looks back over every episode of the trial, whoever played it.
+    """
     groups: dict[str, list[Trajectory]] = defaultdict(list)
     for played in trial.cache.played.values():
         for scenario, one in played.items():

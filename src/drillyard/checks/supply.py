@@ -33,7 +33,7 @@ class Demand:
 
     @property
     def plenty(self) -> int:
-        """With this many, nothing need be shared."""
+        """The number of held-out episodes from which the trial need not give any up."""
         return max(self.asked, self.least_trial) + self.least_confirmation
 
     def trial(self, available: int) -> int:
@@ -69,6 +69,6 @@ def _remedy(demand: Demand, available: int, env: Environment) -> str:
 
 
 def _episodes_for(heldout: int) -> int:
-    """The split is by hash, so this leaves 2.5 standard deviations to spare."""
+    """How many episodes hold out this many. The split is by hash, so this leaves 2.5 standard deviations to spare."""
     share = _HELDOUT_SHARE
     return next(n for n in count(50, 50) if n * share - 2.5 * sqrt(n * share * (1 - share)) >= heldout)

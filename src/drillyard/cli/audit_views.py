@@ -60,5 +60,5 @@ def _cell(value: object) -> str:
 
 
 def _printable(text: str) -> str:
-    """Control characters must not steer the terminal."""
+    """Text without control characters. Control characters must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

@@ -11,7 +11,7 @@ _RULE = "-" * 40
 
 
 def show_check(report: "CheckReport") -> None:
-    """Errors are left to the refusal that follows."""
+    """Prints a check's report. Errors are left to the refusal that follows."""
     if report.prompt is not None:
         show_text(f"One prompt as the model gets it, between the two lines:\n{_RULE}\n{report.prompt}\n{_RULE}\n")
     rows = [

@@ -25,7 +25,7 @@ def output() -> Console:
 
 
 def show_text(text: str) -> None:
-    """Text from a model must not steer the terminal."""
+    """Prints text without its control characters. Text from a model must not steer the terminal."""
     output().print(_CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), soft_wrap=True)
 
 

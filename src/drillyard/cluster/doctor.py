@@ -79,7 +79,10 @@ def _store(workspace: Workspace) -> Diagnosis:
 
 
 def _mlflow(workspace: Workspace) -> Diagnosis:
-    """Uploads a file too, since artifacts take another way than metrics, with other credentials."""
+    """Tries a run in MLflow.
+
+    It uploads a file too, since artifacts take another way than metrics, with other credentials.
+    """
     from drillyard.registry.tracking import Tracker
 
     try:
@@ -143,7 +146,7 @@ def _hub_token() -> Diagnosis:
 
 
 def _base(recipe: Recipe, workspace: Workspace) -> Diagnosis:
-    """No weights are fetched."""
+    """Tries to find the base model. No weights are fetched."""
     if not recipe.model.reads_s3:
         return "ok", f"{recipe.model.base} is at revision {pin_base(recipe.model).revision[:12]}."
     named = recipe.model.model_dump(include={"base", "adapter", "original"})

@@ -20,7 +20,7 @@ _NO_WORD = (
 
 
 def end(job: Job) -> bytes:
-    """Returns the run's report, as HTML."""
+    """Ends the run, and returns its report as HTML."""
     try:
         job.load()
         event = _event(job)
@@ -43,7 +43,7 @@ def end(job: Job) -> bytes:
 
 
 def _event(job: Job) -> Event:
-    """From the store, since older servers do not tell an exit task how the run went."""
+    """How the run ended. It is read from the store, since older servers do not tell an exit task."""
     state = job.state
     if state.done and state.step is Step.PROMOTE and state.result:
         decision = job.workspace.store.load(Decision, state.result, DECISION)

@@ -49,7 +49,10 @@ class Job:
 
     @contextmanager
     def attempt(self, step: Step) -> Iterator[None]:
-        """Kubeflow retries every failure alike, so a refusal is remembered, and its retry does nothing."""
+        """Records one attempt at a step, and how it ended.
+
+        Kubeflow retries every failure alike, so a refusal is remembered, and its retry does nothing.
+        """
         self.load()
         if self.state.refused:
             raise RefusalError(self.state.error)
@@ -88,7 +91,10 @@ class Job:
         return self._run
 
     def resume(self) -> "Run":
-        """MLflow shows the run as running again, if an earlier attempt has failed."""
+        """Opens the run that an earlier task began.
+
+        MLflow shows the run as running again, if an earlier attempt has failed.
+        """
         from drillyard.pipeline.run import Run
         from drillyard.registry.tracking import Tracker
 
@@ -99,7 +105,10 @@ class Job:
         return self._run
 
     def execute(self, run: "Run", step: Step, result: Any, metrics: Any) -> None:
-        """Kubeflow's artifacts describe the result; its files stay in the store, where the next task finds them."""
+        """Executes a step, and fills in the task's outputs.
+
+        Kubeflow's artifacts describe the result; its files stay in the store, where the next task finds them.
+        """
         record, store = self._delivered(run, step), self.workspace.store
         manifest = record.manifest
         self.update(result=manifest)

@@ -65,7 +65,10 @@ class Address:
 
 
 class _Client(kfp.Client):
-    """KFP's client would wait for ever on a silent server, and its health check hides the server's release."""
+    """KFP's client, with a timeout.
+
+    KFP's client would wait for ever on a silent server, and its health check hides the server's release.
+    """
 
     def __init__(self, address: Address) -> None:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):

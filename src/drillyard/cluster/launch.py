@@ -58,7 +58,7 @@ def pod_parameters(pods: Pods) -> dict[str, Any]:
 
 
 def _require_runnable(recipe: Recipe, pods: Pods) -> None:
-    """Mistakes that would otherwise show only in a pod, perhaps at night."""
+    """Refuses mistakes that would otherwise show only in a pod, perhaps at night."""
     if recipe.compute.device == "cuda" and not pods.accelerator_count:
         raise InputError("compute.device is cuda, but the pods get no accelerator. Set accelerator_count, or --gpus.")
     if recipe.compute.device == "cpu" and pods.accelerator_count:

@@ -42,12 +42,15 @@ def entered(job: str, image: str, environment: Mapping[str, object]) -> Iterator
 
 
 def _read_secret(folder: Path) -> dict[str, str]:
-    """A volume brings whichever keys the Secret has. Older servers cannot make optional variables of them."""
+    """The keys and values of the mounted Secret.
+
+    A volume brings whichever keys the Secret has. Older servers cannot make optional variables of them.
+    """
     files = [file for file in folder.glob("*") if re.fullmatch(r"[A-Za-z_]\w*", file.name) and file.is_file()]
     # A value made with echo or from a file ends in a newline that no server expects.
     return {file.name: file.read_text(encoding="utf-8-sig").rstrip("\r\n") for file in files}
 
 
 def _text(value: object) -> str:
-    """Kubeflow turns a whole number into a double."""
+    """A parameter as the text of a variable. Kubeflow turns a whole number into a double."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -56,7 +56,7 @@ class RecipeBundle:
 
 
 def pack(recipe: Recipe, store: Callable[[], Store]) -> RecipeBundle:
-    """The store is opened only for what is too large for a parameter. Equal input gives an equal parcel."""
+    """Packs a recipe and its files. The store is opened only for what is too large for a parameter."""
     settings, files = recipe.model_dump(mode="json", exclude_unset=True), ""
     if travelling := user_files(recipe):
         files = _sent(_zipped(_gather(recipe, travelling, settings)), store)
@@ -95,7 +95,7 @@ def _gather(recipe: Recipe, files: Mapping[str, Path | bytes], settings: dict[st
 
 
 def _relative(value: Any, known: set[str], root: Path) -> Any:
-    """Each mention of a travelling file, as `path` or `path:name`, from the folder that it will be unpacked in."""
+    """Rewrites each `path` or `path:name` of a travelling file, relative to the folder that it will be unpacked in."""
     if isinstance(value, dict):
         return {key: _relative(item, known, root) for key, item in value.items()}
     if isinstance(value, list):

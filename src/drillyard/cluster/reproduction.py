@@ -10,7 +10,7 @@ from drillyard.cluster.spec import REPRODUCTION, fitted
 
 
 def submit_reproduction(model_uri: str, image: str) -> dict[str, str]:
-    """Kubeflow's id of the run, and its page. Kubeflow and the cluster file are named by the environment."""
+    """Submits a reproduction to the Kubeflow that the environment names, and returns the run's id and page."""
     file = os.environ.get(FILE_VARIABLE)
     # Kubeflow cannot tell a refusal from a fault, and would answer it by training again.
     settings = load_cluster_file(Path(file) if file else None, {"image": image, "retries": 0})

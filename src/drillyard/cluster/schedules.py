@@ -103,7 +103,10 @@ def sync(kubeflow: Kubeflow, settings: ClusterFile, path: Path) -> dict[str, Cha
 
 
 def _put(kubeflow: Kubeflow, owner: str, wanted: _Wanted, present: Sequence[Existing]) -> Change:
-    """The new one is made before the old one goes, so a failure leaves a schedule, and a repeat leaves just one."""
+    """Creates or replaces one schedule.
+
+    The new one is made before the old one goes, so a failure leaves a schedule, and a repeat leaves just one.
+    """
     cron = kubeflow_cron(wanted.cron)
     digest = digest_of([cron, asdict(wanted.launch)])[:24]
     namesakes = [schedule for schedule in present if schedule.name == wanted.name]

@@ -86,12 +86,12 @@ class Pods(Section):
 
     @property
     def memory_request(self) -> str:
-        """Room for three 16-bit copies of the weights, or for one in each training process."""
+        """The memory to request: room for three 16-bit copies of the weights, or for one in each training process."""
         return self.memory or f"{ceil(4 + self.model_billions * max(6, 2 * self.accelerator_count))}Gi"
 
     @property
     def disk_request(self) -> str:
-        """Room for the base, the merged model, MLflow's copy of it, the champion and a checkpoint."""
+        """The disk to request: room for the base, the merged model, MLflow's copy of it, the champion and a checkpoint."""
         return self.disk or f"{ceil(10 + 12 * self.model_billions)}Gi"
 
     @property
@@ -144,7 +144,7 @@ class ClusterFile(Pods):
 
 
 def load_cluster_file(path: Path | None, overrides: dict[str, Any] | None = None) -> ClusterFile:
-    """Without a path, the defaults."""
+    """Reads a cluster file. Without a path, it gives the defaults."""
     data: Any = {}
     if path:
         try:

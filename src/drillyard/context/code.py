@@ -15,7 +15,7 @@ PACKAGE = Path(drillyard.__file__).parent
 
 @dataclass(frozen=True)
 class Code:
-    """Drillyard's modules, as patterns without `.py`, and the names of libraries. Spaces separate both."""
+    """A set of Drillyard's modules, as patterns without `.py`, and of libraries. Spaces separate the names."""
 
     modules: str = ""
     libraries: str = ""
@@ -49,7 +49,7 @@ FIDELITY = Code("evaluation/fidelity")
 
 
 def environment_code(env: type) -> Code:
-    """With the built-in environment or the adapters that the class is made of, and no other."""
+    """The code behind an environment's class: the protocol, and its own built-in package or the adapters."""
     names = [parent.__module__.split(".") for parent in env.__mro__]
     packages = {name[2] for name in names if name[:2] == ["drillyard", "envs"] and len(name) > 3}
     readers = "jsonschema pyarrow python-calamine" if "adapters" in packages else ""
@@ -57,7 +57,7 @@ def environment_code(env: type) -> Code:
 
 
 def training_code(recipe: Recipe) -> Code:
-    """With the optional libraries that the recipe uses."""
+    """The code behind a training, with the optional libraries that the recipe uses."""
     quantised = recipe.model.load_in_4bit or recipe.train.trl.optim == "adamw_8bit"
     return TRAINING + Code(libraries=f"{'bitsandbytes' if quantised else ''} {'vllm' if recipe.train.vllm else ''}")
 
@@ -71,7 +71,7 @@ def code_identity() -> str:
 
 @cache
 def _syntax_digest(path: Path) -> str:
-    """Of what the file does: comments, docstrings and layout are left out."""
+    """A digest of what a file does. Comments, docstrings and layout are left out."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):

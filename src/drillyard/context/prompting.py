@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class Prompting:
-    """It makes do without a tokenizer: a reward is worth checking on a machine that cannot reach the model."""
+    """Measures and renders prompts with the model's tokenizer.
+
+    It makes do without a tokenizer: a reward is worth checking on a machine that cannot reach the model.
+    """
 
     def __init__(self, context: Context) -> None:
         self._recipe = context.recipe
@@ -44,7 +47,7 @@ class Prompting:
 
     @cached_property
     def window(self) -> Window | str:
-        """Or why it is not known."""
+        """The room that the model's context offers, or the reason why that is not known."""
         if self.chat is None or self.chat.context_limit is None:
             return self._obstacle
         answer = self.chat.preamble_tokens + self._recipe.train.max_new_tokens

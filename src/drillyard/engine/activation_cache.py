@@ -20,13 +20,16 @@ class _Placement:
 
 
 class ActivationCache:
-    """While no weight changes, a layer's output at a trie node depends on that node's past alone."""
+    """Layer outputs that sampling keeps for the update.
+
+    While no weight changes, a layer's output at a trie node depends on that node's past alone.
+    """
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self, room: int = 0) -> None:
-        """From now on, the outputs at up to `room` nodes are kept."""
+        """Empties the cache. From now on, the outputs at up to `room` nodes are kept."""
         self._room = room
         self._passes: list[Sequence[int]] = []
         self._outputs: dict[object, list[tuple[Tensor, int]]] = {}
@@ -36,7 +39,7 @@ class ActivationCache:
 
     @contextmanager
     def keeping(self, nodes: Sequence[int]) -> Iterator[None]:
-        """Around a pass of the sampler."""
+        """Keeps the layers' outputs during a pass of the sampler."""
         if len(nodes) <= self._room:
             self._room -= len(nodes)
             self._passes.append(nodes)
@@ -48,7 +51,7 @@ class ActivationCache:
 
     @contextmanager
     def recalling(self, twins: Sequence[int | None], device: torch.device, *, last: bool) -> Iterator[None]:
-        """Around a pass of the update, given the sampler's node for each of its own. The last empties the memo."""
+        """Reuses the kept outputs during a pass of the update, given the sampler's node for each of its own."""
         if self._passes:
             size, unfilled = len(twins), {twin: place for place, twin in enumerate(twins) if twin is not None}
             places = [[unfilled.pop(node, size) for node in nodes] for nodes in self._passes]

@@ -72,7 +72,10 @@ class _Layout:
 
 
 def enable_tree_attention(model: Any) -> None:
-    """For good, since activation checkpointing runs layers again later. Calls without a tree behave as before."""
+    """Lets a model attend over a tree.
+
+    It lasts for good, since activation checkpointing runs layers again later. Calls without a tree behave as before.
+    """
     AttentionInterface.register(IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
     model.set_attn_implementation(IMPLEMENTATION)

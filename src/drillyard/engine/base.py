@@ -17,7 +17,7 @@ from drillyard.engine.softmax import chosen_scores
 
 @dataclass(frozen=True)
 class Scores:
-    """By row and sampled token; zero at padding and at forced tokens."""
+    """Log-probabilities and entropies by row and sampled token. They are zero at padding and at forced tokens."""
 
     logprobs_rt: Tensor
     entropies_rt: Tensor
@@ -43,7 +43,7 @@ class Engine(ABC):
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], temperature: float) -> list[Row]:
-        """A temperature of zero is greedy."""
+        """Samples an answer to each prompt. A temperature of zero is greedy."""
         drafts = list(map(self._draft, prompts))
         self._complete([draft for draft in drafts if not draft.done], temperature)
         return [draft.row() for draft in drafts]
@@ -68,7 +68,7 @@ class Engine(ABC):
 
     @torch.no_grad()
     def token_logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
-        """Of any number of rows, in their order."""
+        """The log-probabilities of the sampled tokens of any number of rows, in their order."""
         logprobs: dict[int, list[float]] = {}
         for indices in self.batches(rows):
             logprobs.update(zip(indices, self.score([rows[i] for i in indices]).logprobs_rt.tolist(), strict=True))
@@ -79,7 +79,7 @@ class Engine(ABC):
 
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
-        """Around a training step's sampling and gradients, so that the second can reuse work of the first."""
+        """Marks a training step's sampling and gradients, so that the gradients can reuse the work of sampling."""
         yield
 
     @contextmanager
@@ -102,4 +102,4 @@ class Engine(ABC):
 
     @abstractmethod
     def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:
-        """Logits [n, vocabulary], and for each choice the index of those that predict it."""
+        """The logits [n, vocabulary], and for each choice the index of those that predict it."""

@@ -45,7 +45,10 @@ class Speculator:
         return forced + self._vocabulary.tokenize_bytes(rest) if rest.isascii() else forced
 
     def follows(self, token: int) -> bool:
-        """False once the answer has left the grammar for good. A single slip, such as a wrong digit, is passed over."""
+        """Whether the answer still follows the grammar.
+
+        It is false once the answer has left the grammar for good. A single slip, such as a wrong digit, is passed over.
+        """
         was_on_track, self._on_track = self._on_track, self._matcher.try_consume_tokens([token]) == 1
         if self._on_track or not was_on_track:
             return self._on_track
@@ -122,7 +125,10 @@ class Distribution(NamedTuple):
 
 
 def distinct(origins: Sequence[int], allowed: Sequence[Allowed | None]) -> tuple[list[Distribution], list[int]]:
-    """Choices with one past and one set of allowed tokens share a distribution. Returns those, and each one's index."""
+    """The distinct distributions among some choices.
+
+    Choices with one past and one set of allowed tokens share a distribution. Returns those, and each one's index.
+    """
     found: dict[Distribution, int] = {}
     which = [found.setdefault(one, len(found)) for one in map(Distribution, origins, allowed)]
     return list(found), which

@@ -19,7 +19,10 @@ MAX_SHARE = 0.1
 
 @contextmanager
 def narrowed_head(model: Any, choices: Iterable[Allowed | None]) -> Iterator[None]:
-    """Within it, a logit may be wrong if none of the choices allows its token."""
+    """Computes logits only for the tokens that some choice allows.
+
+    Within it, a logit may be wrong if none of the choices allows its token.
+    """
     head = model.get_output_embeddings()
     tokens_t = _few_tokens(set(choices), head) if type(head) is torch.nn.Linear else None
     if tokens_t is None:

@@ -20,7 +20,10 @@ def patch_lora(model: Any, memo: ActivationCache) -> None:
 
 
 def _forward(layer: Any, memo: ActivationCache, inputs: Tensor) -> Tensor:
-    """PEFT widens the activations to the factors' float32; this narrows the far smaller factors, as autocast does."""
+    """A LoRA layer's forward pass.
+
+    PEFT widens the activations to the factors' float32; this narrows the far smaller factors, as autocast does.
+    """
     adapters = layer.active_adapters
     if layer.disable_adapters or layer.merged or len(adapters) != 1:
         return lora.Linear.forward(layer, inputs)

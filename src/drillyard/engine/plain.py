@@ -36,7 +36,7 @@ class PlainEngine(Engine):
             self._generate([drafts[index] for index in batch], temperature)
 
     def _generate(self, drafts: Sequence[SequenceState], temperature: float) -> None:
-        """`generate` knows each architecture's cache; the drafts dictate its tokens."""
+        """Samples a padded batch. `generate` knows each architecture's cache; the drafts dictate its tokens."""
         ids_rl, mask_rl = self._pad([draft.prompt.context for draft in drafts], "left")
 
         def dictate(so_far_rl: Tensor, logits_rv: Tensor) -> Tensor:

@@ -16,12 +16,12 @@ Remake = Callable[[], Tensor]
 
 
 def recomputing() -> AbstractContextManager[None]:
-    """Around a forward pass, in which autograd then keeps a way to remake a `cheap` tensor, in its place."""
+    """During a forward pass, lets autograd keep a way to recompute marked tensors instead of the tensors."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, lambda remake: remake())
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """`function(*inputs)`. The inputs should be cheap themselves, or be kept for the backward pass anyway."""
+    """Calls `function(*inputs)` and marks the result for recomputing. Its inputs should be marked, or kept anyway."""
     outputs = function(*inputs)
     if outputs.requires_grad:
         remakes, dtype = list(map(_pack, inputs)), outputs.dtype

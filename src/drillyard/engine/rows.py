@@ -34,7 +34,7 @@ class Row:
     finished: bool = True
 
     def choices(self) -> list[int]:
-        """Positions where the model had a say. Elsewhere the log-probability is zero whatever the weights."""
+        """The positions where the model had a say. Elsewhere the log-probability is zero whatever the weights."""
         if self.allowed is None:
             return list(range(len(self.sampled)))
         return [position for position, allowed in enumerate(self.allowed) if allowed.count > 1]

@@ -12,7 +12,10 @@ from drillyard.errors import InputError
 
 
 class SequenceState:
-    """Tokens that the grammar forces are written at once; the draft only ever waits at a real choice."""
+    """One answer while it is sampled.
+
+    Tokens that the grammar forces are written at once, so it waits only at real choices.
+    """
 
     def __init__(
         self,

@@ -21,7 +21,10 @@ class _Recorder:
 
 
 class SharedPrefix:
-    """Trees depend on it only through its keys and values, so the gradients at those are all that it needs of them."""
+    """The prefix that all trees of an update share, computed once.
+
+    Trees depend on it only through its keys and values, so the gradients at those are all that it needs of them.
+    """
 
     def __init__(self, model: Any, trie: Trie) -> None:
         recorder = _Recorder()
@@ -39,7 +42,7 @@ class SharedPrefix:
 
     @property
     def has_graph(self) -> bool:
-        """Reentrant checkpointing leaves none."""
+        """Whether a gradient can flow back into it. Reentrant checkpointing leaves none."""
         return any(states.requires_grad for states in self._states.values())
 
     def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1hnd: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ class _Choices:
     temperature: float
 
     def pieces(self, logits_nv: Tensor) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor], Tensor]]:
-        """Some distributions, the choices made from them, where their tokens stand, and the log-probabilities."""
+        """Yields a few distributions at a time, with their choices, the places of their tokens and the log-
+        probabilities.
+        """
         size = max(1, PIECE[logits_nv.device.type] // logits_nv.shape[1])
         for first in range(0, len(self.distributions), size):
             piece = slice(first, first + size)
@@ -65,7 +67,10 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """At a logit of chance p, the slope of a log-probability is [chosen] - p; of the entropy H, -p (log p + H)."""
+        """The gradient at the logits.
+
+        At a logit of chance p, the slope of a log-probability is [chosen] - p; of the entropy H, -p (log p + H).
+        """
         (logits_nv, entropies_d), choices = context.saved_tensors, context.choices
         for_logprobs_c, for_entropies_d = (gradient / choices.temperature for gradient in gradients)
         offsets_d = (for_entropies_d * entropies_d).index_put_((choices.which_c,), for_logprobs_c, accumulate=True)

@@ -10,7 +10,10 @@ ROOT = -1
 
 
 class Trie:
-    """Nodes are numbered as they are added, so a parent always precedes its children."""
+    """A prefix tree of token sequences.
+
+    Nodes are numbered as they are added, so a parent always precedes its children.
+    """
 
     def __init__(self) -> None:
         self.tokens: list[int] = []

@@ -29,7 +29,7 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Span:
-    """Which part of an episode a scenario covers, and for which seat. A horizon of None runs to the end."""
+    """The part of an episode that a scenario covers, and for which seat. A horizon of None runs to the end."""
 
     mid_episode: bool = False
     horizon: int | None = None
@@ -80,7 +80,7 @@ Script = Callable[[Turn, Random], str]
 
 @dataclass(frozen=True, kw_only=True)
 class Scripts:
-    """Scripted play. Blind policies are handed turns without messages or view."""
+    """An environment's scripted policies. Blind ones are handed turns without messages or view."""
 
     expert: Script | None = None
     legal: Script | None = None
@@ -165,7 +165,7 @@ class Environment(ABC):
     def start(self, scenario: Scenario) -> Episode: ...
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Outcome]:
-        """Override to score finished episodes in one batch."""
+        """The outcomes of finished episodes. Override it to score them in one batch."""
         return [episode.outcome() for episode in episodes]
 
     def scripts(self) -> Scripts:

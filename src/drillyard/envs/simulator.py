@@ -59,7 +59,7 @@ class Game(ABC):
 
 
 class Simulator(Environment):
-    """Values a part of an episode by what follows from it, against having done nothing in that part."""
+    """An environment that values a part of an episode by what follows from it, against having done nothing in it."""
 
     #: Steps played on after the horizon, to see what the agent's moves lead to.
     lookahead: ClassVar[int]

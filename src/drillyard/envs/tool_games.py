@@ -71,7 +71,7 @@ class ToolGame(Game):
 
 
 class ToolSimulator(Simulator):
-    """Its games are ToolGames whose turns hold the rules and one status message."""
+    """A simulator whose games are ToolGames, with turns that hold the rules and one status message."""
 
     class Options(Simulator.Options):
         #: All that `tools` can name.

@@ -75,13 +75,13 @@ def awaited(*results: Any) -> list[Any]:
 
 
 def installed_digest(module_name: str) -> str:
-    """Covers an installed module and the package around it, since an editable install keeps its version number."""
+    """A digest of an installed module and the package around it, since an editable install keeps its version number."""
     file = Path(getattr(sys.modules[module_name], "__file__", None) or sys.executable)
     return sha256(b"".join(sha256(path.read_bytes()).digest() for path in source_files(file))).hexdigest()
 
 
 def source_files(module: Path) -> list[Path]:
-    """Of the package around a module, or else the module alone."""
+    """The files of the package around a module, or else the module alone."""
     return sorted(module.parent.rglob("*.py")) if (module.parent / "__init__.py").is_file() else [module]
 
 
@@ -93,7 +93,10 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 class _UncachedLoader(SourceFileLoader):
-    """Bytecode would litter the store, and it goes by size and second, so it can miss a quick edit."""
+    """Imports a user's file without caching bytecode.
+
+    Bytecode would litter the store, and it goes by size and second, so it can miss a quick edit.
+    """
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)

@@ -51,7 +51,10 @@ class Player(ABC):
         """Free what `policy` loaded."""
 
     def plays(self, scenarios: Sequence[Scenario], *, unconstrained: bool = False) -> Plays:
-        """Stored, so a baseline whose score cannot have changed is not played twice."""
+        """Its episodes on some scenarios.
+
+        They are stored, so a baseline that cannot have changed is not played twice.
+        """
         context = self.context
         grammar = self.recipe.decoding.grammar and not unconstrained
 

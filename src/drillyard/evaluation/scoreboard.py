@@ -30,7 +30,7 @@ def scoreboard_inputs(context: Context, scenarios: Manifest, players: Sequence[P
 
 
 def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Player], folder: Path) -> Scoreboard:
-    """The first player is the subject."""
+    """Plays every player, and writes the scores into a folder. The first player is the subject."""
     from drillyard.report.plots import plot_scores
 
     heldout, episodes = (read_scenarios(context.store, scenarios, name) for name in (HELDOUT, EPISODES))

@@ -14,14 +14,17 @@ MOSTLY, NEARLY_ALL = 0.5, 0.8
 
 
 def diagnose(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: TrainSettings) -> str | None:
-    """None if the model beats both the base and blind play. `losses` are the warm start's."""
+    """Why a run learnt nothing.
+
+    It gives None if the model beats both the base and blind play. `losses` are the warm start's.
+    """
     if all(lead.above(0) for name, lead in board.differences.items() if name in ("base", "blind")):
         return None
     return next(_causes(board, steps, losses, settings))
 
 
 def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: TrainSettings) -> Iterator[str]:
-    """The earliest stage comes first, since later ones inherit its fault."""
+    """The possible causes of a stall. The earliest stage comes first, since later ones inherit its fault."""
     scores, mean = board.heldout, {name: score.mean or 0.0 for name, score in board.heldout.items()}
     if "expert" in mean and mean["base"] >= mean["expert"] > mean.get("blind", float("-inf")):
         yield "Nothing was left to learn: the base model scores as well as the expert. Make the task harder."

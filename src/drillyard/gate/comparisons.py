@@ -55,7 +55,7 @@ class Gains:
 
 
 def require_gain(stage: Stage, gains: Gains, settings: PromoteSettings, fewest: int) -> Comparison:
-    """The whole interval must lie above the least gain."""
+    """Tests for a gain. The whole interval must lie above the least gain."""
     gain, least = skew_aware_interval(gains.values, settings.confidence), gains.least(settings)
     passed = gains.scored >= fewest and gain.above(least)
     if gains.scored >= fewest:
@@ -78,7 +78,7 @@ def require_gain(stage: Stage, gains: Gains, settings: PromoteSettings, fewest: 
 
 
 def forbid_clear_loss(stage: Stage, gains: Gains) -> Comparison:
-    """Fails only if the whole 95% interval shows a loss that is more than negligible."""
+    """Tests for a loss. It fails only if the whole 95% interval shows a loss that is more than negligible."""
     gain = mean_interval(gains.values)
     passed = not gain.below(-GAIN_SHARE_OF_SPREAD * gains.spread)
     played = "whole episodes" if stage == "episodes" else "held-out scenarios"

@@ -13,7 +13,10 @@ from drillyard.stats.intervals import Returns, paired_difference, paired_values,
 
 
 def judge(evidence: Evidence) -> list[Comparison]:
-    """The comparisons have no reasons in words, since an audit compares only their figures."""
+    """The comparisons under rules 1.
+
+    The comparisons have no reasons in words, since an audit compares only their figures.
+    """
     settings = evidence.settings
     comparisons = list(_gains("trial", evidence.heldout, settings, settings.min_scenarios))
     for rail in settings.guardrails:

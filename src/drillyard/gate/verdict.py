@@ -12,7 +12,7 @@ _JUDGES = {1: rules1.judge, 2: rules2.judge}
 
 
 def judge(evidence: Evidence) -> list[Comparison]:
-    """The candidate has won if every comparison passed."""
+    """The comparisons that follow from the evidence. The candidate has won if every comparison passed."""
     return _JUDGES[evidence.rules](evidence)
 
 

@@ -113,7 +113,10 @@ def _check_alias(verifier: Verifier, moves: list[Move]) -> None:
 
 
 def _generations(chain: Chain) -> Iterator[Node]:
-    """Side by side, since a long line would not fit a terminal if each were nested in the last."""
+    """A branch of the tree for each generation.
+
+    They stand side by side, since a long line would not fit a terminal if each were nested in the last.
+    """
     verifier = chain.verifier
     key, title = verifier.source.entry.statement, "made by"
     while key:

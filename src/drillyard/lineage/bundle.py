@@ -48,7 +48,7 @@ def _copied(source: Source, place: str, bundle: ZipFile) -> Iterator[bytes]:
 
 
 class BundleSource:
-    """Nothing is unpacked."""
+    """An exported bundle as the source of an audit. Nothing is unpacked."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

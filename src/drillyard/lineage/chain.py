@@ -13,7 +13,10 @@ from drillyard.records.provenance import PARENT, VERSION, Provenance
 
 
 def copied_to_mlflow(manifest: Manifest) -> list[str]:
-    """Weights are in subfolders, and scenario sets can be large; both stay in the store."""
+    """The files of a result that MLflow gets a copy of.
+
+    Weights are in subfolders, and scenario sets can be large; both stay in the store.
+    """
     return [name for name in manifest.files if "/" not in name and not name.endswith(".parquet")]
 
 
@@ -41,7 +44,7 @@ class Chain:
             generation, inherited = parents, True
 
     def check_version(self) -> None:
-        """That the registry holds exactly what the chain's head says."""
+        """Checks that the registry holds exactly what the chain's head says."""
         verifier, entry = self.verifier, self.verifier.source.entry
         if entry.statement is None:
             verifier.fault("statement", f"{entry.uri} names no statement: Drillyard did not register it.")
@@ -136,7 +139,10 @@ class Chain:
                 )
 
     def _check_result(self, manifest: Manifest, *, gone: bool) -> None:
-        """`gone` means that clean-up has taken its weights, and its manifest with them."""
+        """Checks the files of one result.
+
+        `gone` means that clean-up has taken its weights, and its manifest with them.
+        """
         verifier = self.verifier
         expected = {f"store/{key}": file for key, file in manifest.stored_files.items()}
         for place, file in expected.items():

@@ -148,7 +148,7 @@ class ConsistencyChecks:
 
 
 def _alike(left: Any, right: Any) -> bool:
-    """Equal, up to the rounding of another machine."""
+    """Whether two values are equal, up to the rounding of another machine."""
     if isinstance(left, Mapping) and isinstance(right, Mapping):
         return left.keys() == right.keys() and all(_alike(left[key], right[key]) for key in left)
     if isinstance(left, list) and isinstance(right, list):

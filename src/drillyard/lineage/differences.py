@@ -59,7 +59,7 @@ def compare_versions(before: VersionMetadata, after: VersionMetadata) -> Version
 
 
 def recorded_tools(train: Provenance) -> dict[str, Any]:
-    """With the machine that computed the weights, which is not that of a run that reused them."""
+    """A step's toolchain, with the machine that computed the result and not that of a run that reused it."""
     machine = train.result.origin or train.toolchain.machine
     return train.toolchain.model_dump() | {"machine": machine.model_dump()}
 

@@ -12,7 +12,7 @@ def statement_keys(backend: Backend, step: str) -> list[str]:
 
 
 def intact_statement(backend: Backend, key: str) -> Provenance | None:
-    """None if it is missing or has changed. Its signature is left to the audit."""
+    """Reads a statement, or gives None if it is missing or has changed. Its signature is left to the audit."""
     match = KEY.fullmatch(key)
     data = match and backend.read(key)
     if not (match and data and FileEntry.of_chunks([data]).sha256 == match["sha256"]):

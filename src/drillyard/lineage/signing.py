@@ -45,7 +45,7 @@ def seal(payload: bytes, signer: CryptoSigner | None) -> bytes:
 
 
 def unseal(data: bytes, keys: Sequence[SSlibKey] = ()) -> Opened:
-    """Raises ValueError for anything but an envelope around a statement."""
+    """Opens a DSSE envelope. It raises ValueError for anything but an envelope around a statement."""
     try:
         envelope = Envelope.from_dict(json.loads(data))
     except (AttributeError, KeyError, RecursionError, TypeError, SecureSystemsError) as error:
@@ -60,7 +60,7 @@ def unseal(data: bytes, keys: Sequence[SSlibKey] = ()) -> Opened:
 
 
 def configured_signer() -> CryptoSigner | None:
-    """No message here may quote the setting, which is secret."""
+    """The signing key, if one is set. No message here may quote the setting, which is secret."""
     if (found := _setting(SIGNING_KEY)) is None:
         return None
     place, text = found
@@ -75,7 +75,7 @@ def configured_signer() -> CryptoSigner | None:
 
 
 def configured_trust(files: Sequence[Path] = ()) -> Trust:
-    """Files given here replace the settings."""
+    """The keys that are trusted. Files given here replace the settings."""
     if files:
         return Trust(tuple(key for path in files for key in _public_keys(str(path), _read(path, str(path)))), True)
     listed, signer = _setting(TRUSTED_KEYS), configured_signer()
@@ -119,7 +119,10 @@ def _read(path: Path, place: str) -> str:
 
 
 def _blocks(text: str) -> list[tuple[str, bytes]]:
-    """Rebuilt, because editors and secret stores change a key's line breaks or write them as \\n."""
+    """The PEM blocks in a text.
+
+    They are rebuilt, because editors and secret stores change a key's line breaks or write them as \\n.
+    """
     return [
         (label, "\n".join([f"-----BEGIN {label}-----", *body.split(), f"-----END {label}-----", ""]).encode())
         for label, body in _PEM.findall(text.replace("\\n", "\n"))

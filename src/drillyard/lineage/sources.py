@@ -22,7 +22,7 @@ class Source(Protocol):
     entry: RegistryEntry
 
     def stream(self, place: str) -> Iterator[bytes]:
-        """Raises FileNotFoundError."""
+        """A file's bytes in pieces. It raises FileNotFoundError."""
 
     def places(self, folder: str) -> list[str]: ...
 

@@ -63,7 +63,7 @@ def as_statement(provenance: Provenance) -> dict[str, Any]:
 
 
 def read_statement(payload: bytes, place: str) -> Provenance:
-    """Raises ValueError for anything but one of Drillyard's statements."""
+    """The facts in a statement. It raises ValueError for anything but one of Drillyard's statements."""
     try:
         statement = json.loads(payload)
         definition = statement["predicate"]["buildDefinition"]
@@ -92,7 +92,10 @@ def _dependencies(provenance: Provenance) -> list[dict[str, Any]]:
 
 
 def store_statement(store: Store, provenance: Provenance) -> str:
-    """Signed if a key is configured. Whoever holds the returned key holds the digest of all that went before."""
+    """Stores a statement, and returns its key.
+
+    It is signed if a key is configured. Whoever holds the returned key holds the digest of all that went before.
+    """
     envelope = seal(json.dumps(as_statement(provenance)).encode(), configured_signer())
     key = f"{FOLDER}/{provenance.step}-{hashlib.sha256(envelope).hexdigest()}.json"
     store.backend.write(key, envelope)

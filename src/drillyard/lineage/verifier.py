@@ -62,7 +62,7 @@ class Verifier:
         return self.source.locate(f"store/{key}")
 
     def verify(self, place: str, expected: FileEntry) -> None:
-        """Streams, so a file of any size fits."""
+        """Checks a file against its digest. It streams, so a file of any size fits."""
         if self.read.get(place) == expected:
             return
         if expected.size > _SLOW_BYTES:

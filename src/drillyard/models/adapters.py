@@ -59,7 +59,10 @@ def fold(adapted: Any, dtype: torch.dtype) -> tuple[Any, float | None]:
 
 
 def _prepare_embeddings(model: Any, shapes: dict[str, list[int]], config: dict[str, Any]) -> None:
-    """An adapter may bring embeddings for new tokens, or change only one side of a tied pair."""
+    """Prepares a model's embeddings for an adapter.
+
+    An adapter may bring embeddings for new tokens, or change only one side of a tied pair.
+    """
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     names = {name.rpartition(".")[2] for name, module in model.named_modules() if module in ends}
     touched = {name: shape for name, shape in shapes.items() if names & set(name.split("."))}

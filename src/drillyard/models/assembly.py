@@ -50,7 +50,7 @@ def template_source(folder: Path) -> str:
 
 
 def _plain_text(folder: Path) -> str:
-    """With the start token, if the tokenizer puts one before plain text."""
+    """A chat template for plain text, with the start token if the tokenizer adds one."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -58,6 +58,9 @@ def _plain_text(folder: Path) -> str:
 
 
 def _processors_template(folder: Path) -> str | None:
-    """Some vision models keep their template where only their processor looks."""
+    """The chat template of a model's processor.
+
+    Some vision models keep their template where only their processor looks.
+    """
     path = folder / "chat_template.json"
     return json.loads(path.read_bytes()).get("chat_template") if path.is_file() else None

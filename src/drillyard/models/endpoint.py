@@ -28,7 +28,10 @@ _OVERFLOW = ("context length", "context_length", "context size", "context window
 
 
 class Endpoint:
-    """`address` is `URL` or `URL#MODEL`; the URL is an API's root such as `.../v1`, or MLflow's `.../invocations`."""
+    """A server that answers chat completions.
+
+    `address` is `URL` or `URL#MODEL`; the URL is an API's root such as `.../v1`, or MLflow's `.../invocations`.
+    """
 
     def __init__(self, address: str) -> None:
         try:
@@ -149,7 +152,10 @@ class EndpointPolicy:
 
 
 def _calls_text(calls: Any) -> str:
-    """Calls that cannot be read go to the environment as they came, which counts them as invalid."""
+    """A reply's tool calls as the environment takes them.
+
+    Calls that cannot be read go to the environment as they came, which counts them as invalid.
+    """
     try:
         functions = [call["function"] for call in calls]
         return json.dumps([{"name": f["name"], "arguments": json.loads(f["arguments"] or "{}")} for f in functions])

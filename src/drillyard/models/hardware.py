@@ -55,7 +55,7 @@ def count_processes(compute: ComputeSettings) -> int:
 
 @cache
 def settle_heap() -> None:
-    """Before the first model loads."""
+    """Sets up the memory allocator, before the first model loads."""
     # The libraries' million objects stay, and each collection would visit them all.
     gc.collect()
     gc.freeze()
@@ -66,7 +66,10 @@ def settle_heap() -> None:
 
 
 def release_memory() -> None:
-    """Models sit in reference cycles, so without this two would be resident at once."""
+    """Frees the memory of models that are no longer used.
+
+    Models sit in reference cycles, so without this two would be resident at once.
+    """
     gc.collect()
     torch.cuda.empty_cache()
     if _GLIBC:

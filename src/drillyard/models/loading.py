@@ -27,7 +27,7 @@ from drillyard.recipe.training import ComputeSettings
 def load_model(
     base: Path, hardware: Hardware, weights: Path | None = None, *, four_bit: bool = False, trainable: bool = False
 ) -> Any:
-    """`weights` is an adapter for the base, or a full set of weights that replaces it."""
+    """Loads a model. `weights` is an adapter for the base, or a full set of weights that replaces it."""
     settle_heap()
     is_adapter = weights is not None and (weights / ADAPTER_CONFIG).is_file()
     model = _load_folder(base if is_adapter or weights is None else weights, hardware, four_bit)
@@ -46,7 +46,10 @@ def load_model(
 
 
 def load_for_play(base: Path, hardware: Hardware, weights: Path | None) -> Any:
-    """An adapter is folded in where that loses nothing. In 16 bits, much of a small update would be rounded away."""
+    """Loads a model for evaluation.
+
+    An adapter is folded in where that loses nothing. In 16 bits, much of a small update would be rounded away.
+    """
     model = load_model(base, hardware, weights)
     return model.merge_and_unload() if isinstance(model, PeftModel) and hardware.dtype == torch.float32 else model
 
@@ -62,7 +65,7 @@ def build_engine(model: Any, chat: Chat, compute: ComputeSettings) -> Engine:
 
 
 def _load_folder(folder: Path, hardware: Hardware, four_bit: bool) -> Any:
-    """With the user's own adapter merged in, if the folder has one."""
+    """Loads a model folder, with the user's own adapter merged in if it has one."""
     adapter = folder / OWN_ADAPTER
     if four_bit and adapter.is_dir():
         # Merging into 4-bit weights would round most of the adapter away, so it comes before the quantisation.

@@ -23,7 +23,10 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def merge(base: Path, weights: Path | None, target: Path, dtype: str, stop_ids: Sequence[int]) -> float | None:
-    """Returns the rounding error as a share of the adapter's update. `weights` is an adapter, or all weights."""
+    """Saves the merged 16-bit model.
+
+    It returns the rounding error as a share of the adapter's update. `weights` is an adapter, or all weights.
+    """
     rounded, share = getattr(torch, dtype), None
     is_adapter = weights is not None and (weights / ADAPTER_CONFIG).is_file()
     whole = None if is_adapter else weights

@@ -48,7 +48,10 @@ class ModelPolicy:
     def play(
         self, env: Environment, scenarios: Sequence[Scenario], *, seed: int, watch: Watcher | None = None
     ) -> list[Trajectory]:
-        """As many episodes at once as can keep their conversations in the engine's cache, going by the first few."""
+        """Plays scenarios in batches.
+
+        It takes as many episodes at once as can keep their conversations in the engine's cache, going by the first few.
+        """
         first = play(env, self, scenarios[:FIRST_BATCH], seed=seed, watch=watch)
         later_turns = [
             transition.answer.row for one in first for transition in one.transitions[1:] if transition.answer.row
@@ -58,7 +61,7 @@ class ModelPolicy:
         return first + play(env, self, scenarios[FIRST_BATCH:], seed=seed, batch_size=size, watch=watch)
 
     def _prompt(self, request: Request) -> Prompt | None:
-        """None when the conversation has outgrown the context."""
+        """The prompt for a request, or None when the conversation has outgrown the context."""
         turn, limit = request.turn, self.chat.context_limit
         # Greedy play is what gets judged, so it sees what a server would: text, tokenised afresh.
         context = self.chat.prompt(turn, _last_row(request) if self.temperature else None)

@@ -26,7 +26,7 @@ def read_config(folder: Path) -> Any:
 
 
 def load_pretrained(folder: Path, **options: Any) -> Pretrained:
-    """`options` are those of `from_pretrained`."""
+    """Loads a folder with the class that its architecture needs. `options` are those of `from_pretrained`."""
     transformers.logging.disable_progress_bar()
     try:
         model, report = model_class(read_config(folder)).from_pretrained(

@@ -42,7 +42,7 @@ class Sources:
 
 
 def find_sources(settings: ModelSettings, scratch: Path | None = None) -> Sources:
-    """A model in S3 is downloaded into `scratch`."""
+    """Finds the base model and the adapter that a recipe names. A model in S3 is downloaded into `scratch`."""
     base = _open(settings.base, settings.revision, "model.base", scratch)
     adapter = _open(settings.adapter, "main", "model.adapter", scratch) if settings.adapter else None
     if adapter and not adapter.has(ADAPTER_CONFIG):

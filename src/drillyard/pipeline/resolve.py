@@ -30,7 +30,7 @@ def resolve(recipe: Recipe, workspace: Workspace, *, needs_model: bool = True) -
 
 
 def dated_recipe(context: Context) -> Recipe:
-    """With today's date, if the chat template prints one, so that a retry or a reproduction sees the same prompts."""
+    """The recipe with today's date, if the chat template prints one, so that a retry sees the same prompts."""
     recipe = context.recipe
     if recipe.decoding.date or not context.plan.base or "strftime_now" not in template_source(context.tokenizer_folder):
         return recipe

@@ -29,7 +29,10 @@ _SETTINGS = {"warm_start_steps", "warm_start_from", "warm_start_learning_rate", 
 
 
 def rehearse_once(context: Context) -> None:
-    """The result is stored empty, so that a model that has passed is not tried again."""
+    """Tries the merge before training.
+
+    The result is stored empty, so that a model that has passed is not tried again.
+    """
     recipe = context.recipe
 
     def build(folder: Path) -> None:
@@ -112,7 +115,10 @@ def _from_file(context: Context, scenarios: Manifest) -> Callable[["Learner"], l
 
 
 def _without_heldout(context: Context, scenarios: Manifest) -> list[Example]:
-    """A champion must be judged on what it never saw, and users keep examples and scenarios in one file."""
+    """The warm start's examples, without those that ask a held-out question.
+
+    A champion must be judged on what it never saw, and users keep examples and scenarios in one file.
+    """
     env, path = context.env, context.own_file("train.warm_start_file")
     assert path is not None
     train, heldout = (read_scenarios(context.store, scenarios, name) for name in (TRAIN, HELDOUT))

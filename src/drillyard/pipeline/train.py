@@ -98,7 +98,7 @@ class Training:
         run_distributed(arguments, processes, context.workspace.as_environment())
 
     def run(self, folder: Path) -> None:
-        """This process's part. Only rank 0 writes to the folder."""
+        """Does this process's part of the training. Only rank 0 writes to the folder."""
         from drillyard.training.distributed import is_rank_zero
         from drillyard.training.grpo import GrpoRun
         from drillyard.training.learner import Learner

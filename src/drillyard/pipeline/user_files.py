@@ -56,7 +56,10 @@ def user_files(recipe: Recipe) -> dict[str, Path | bytes]:
 
 
 def store_user_code(recipe: Recipe, store: Store) -> Manifest | None:
-    """Steps read the stored copy, so an edit in mid-run changes nothing and an unlisted file cannot go stale."""
+    """Stores a copy of the user's files.
+
+    Steps read the stored copy, so an edit in mid-run changes nothing and an unlisted file cannot go stale.
+    """
     files, repo = user_files(recipe), hub_dataset(recipe.env)
     if not files and not repo:
         return None
@@ -84,7 +87,7 @@ def store_user_code(recipe: Recipe, store: Store) -> Manifest | None:
 
 
 def pin_dataset(recipe: Recipe) -> Recipe:
-    """With the revision of a dataset on the Hub replaced by its commit."""
+    """The recipe, with the revision of a dataset on the Hub replaced by its commit."""
     if not (repo := hub_dataset(recipe.env)):
         return recipe
     from drillyard.envs.adapters.hub import dataset_commit

@@ -93,7 +93,9 @@ class GateEvaluation:
     def _regress(
         self, rivals: Mapping[str, Player], frozen: Sequence[Scenario], anchor: int | None
     ) -> tuple[Played, int]:
-        """Against the best champion so far as well as the last, so that small losses cannot add up unseen."""
+        """Plays the regression set against the last champion and the best one, so that small losses cannot add up
+        unseen.
+        """
         if self.champion is None:
             return {}, self.candidate.number
         incumbent = next(iter(rivals))
@@ -126,7 +128,7 @@ class GateEvaluation:
         return [scenario for scenario in scenarios if scenario.episode not in self.seen]
 
     def _frozen(self) -> Manifest:
-        """Neither the seed nor the code is part of the key, so the first draw stands for ever."""
+        """The regression set. Neither the seed nor the code is part of the key, so the first draw stands for ever."""
         recipe, settings = self.context.recipe, self.context.recipe.promote.regression
         inputs = {"model": recipe.name, "env": recipe.env.name, "label": settings.label}
 
@@ -136,7 +138,10 @@ class GateEvaluation:
         return self.context.store.produce(Kind.REGRESSION, inputs, build)
 
     def _fresh(self) -> list[Scenario]:
-        """Seeded by the candidate's weights, so that asking again is not another throw of the dice."""
+        """The confirmation's scenarios.
+
+        The candidate's weights seed them, so asking again is not another throw of the dice.
+        """
         context, recipe = self.context, self.context.recipe
         count = recipe.promote.confirm_scenarios or max(CONFIRMATION_SCENARIOS, recipe.scenarios.heldout)
 

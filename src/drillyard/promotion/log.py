@@ -66,7 +66,7 @@ class PromotionLog:
         return next(filter(None, map(self._entry, reversed(self._numbers()))), None)
 
     def append(self, move: Move) -> bool:
-        """False if another move took that number first."""
+        """Adds a move to the log. It returns False if another move took that number first."""
         return self._store.backend.create(self._key(move.number), move.encode())
 
     def settle(self) -> tuple[Move | None, "Version | None"]:
@@ -82,13 +82,13 @@ class PromotionLog:
         return f"{self.folder}/{number:08}.json"
 
     def _numbers(self) -> range:
-        """Of all entries, lost ones included: the registry remembers how long the log has been."""
+        """The numbers of all entries, lost ones included: the registry remembers how long the log has been."""
         stored = [key.rpartition("/")[2].removesuffix(".json") for key in self._store.backend.keys(self.folder)]
         known = [*stored, self._registry.model_tag(self._name, SETTLED_TAG) or ""]
         return range(1, 1 + max((int(n) for n in known if n.isdecimal() and int(n) < MAX_MOVES), default=0))
 
     def _entry(self, number: int) -> Move | None:
-        """A damaged or lost entry is restored from the statement that was made of it."""
+        """One entry of the log. A damaged or lost entry is restored from the statement that was made of it."""
         damaged, key = False, self._key(number)
         try:
             if move := self._store.read(Move, key):
@@ -118,7 +118,7 @@ class PromotionLog:
         return max(winners, key=lambda move: move.at, default=None)
 
     def _is_registered(self, move: Move) -> bool:
-        """False for a move of an earlier model of the same name."""
+        """Whether a move is about this model, and not an earlier one of the same name."""
         version = self._registry.version(self._name, move.version)
         is_later = datetime.fromisoformat(move.at).timestamp() + _CLOCK_SECONDS > self._created / 1000
         return is_later and (version is None or version.digest == move.digest)

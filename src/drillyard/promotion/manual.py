@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def force_version(workspace: Workspace, model_uri: str, reason: str) -> Decision:
-    """Nothing is played, so this works while the environment is down. The audit still applies."""
+    """Makes a version champion without the gate.
+
+    Nothing is played, so this works while the environment is down. The audit still applies.
+    """
     version = workspace.registry.resolve(model_uri)
     with workspace.store.leases.held():
         merge = (
@@ -48,7 +51,7 @@ def _force(workspace: Workspace, version: "Version", reason: str) -> Decision:
 
 
 def roll_back(workspace: Workspace, name: str, reason: str | None) -> Move:
-    """Each rollback undoes one more promotion."""
+    """Restores the previous champion. Each rollback undoes one more promotion."""
     registry = workspace.registry
     log = PromotionLog(workspace.store, registry, name)
     last, champion = log.settle()

@@ -17,7 +17,10 @@ def builtin_recipes() -> dict[str, Path]:
 
 
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Paths in the file are relative to it; paths in `KEY=VALUE` overrides, to the working directory."""
+    """Reads a recipe from a file or by its built-in name.
+
+    Paths in the file are relative to it; paths in `KEY=VALUE` overrides, to the working directory.
+    """
     path = _locate(source)
     try:
         with path.open("rb") as file:

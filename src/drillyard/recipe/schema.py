@@ -11,7 +11,10 @@ JsonSchema = dict[str, Any]
 
 
 def recipe_schema(options: Mapping[str, type[BaseModel]]) -> JsonSchema:
-    """`options` holds the model of `env.options` for each `env.id` that is known by name."""
+    """The JSON Schema of a recipe.
+
+    `options` holds the model of `env.options` for each `env.id` that is known by name.
+    """
     schema = _whole(Recipe)
     env = schema["properties"]["env"]
     env["properties"]["id"]["examples"] = list(options)
@@ -31,7 +34,7 @@ def settings_of(schema: JsonSchema, prefix: str = "") -> Iterator[tuple[str, Jso
 
 
 def _whole(model: type[BaseModel]) -> JsonSchema:
-    """With its definitions written out in place, so that it can stand inside another schema."""
+    """A model's schema with its definitions written out in place, so that it can stand inside another."""
     schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
 

@@ -16,7 +16,7 @@ MAX_SEED = 2**53
 
 
 def env_name(env_id: str) -> str:
-    """Without the path of a user's file, which may move."""
+    """An environment's name, without the path of a user's file, which may move."""
     return env_id.rpartition(":")[2]
 
 

@@ -21,7 +21,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.xlsx)")
 
 
 def anchored(env: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """With each path made absolute from this folder."""
+    """The settings, with each path made absolute from this folder."""
 
     def absolute(key: str, text: str) -> str:
         path = folder / Path(text).expanduser()
@@ -67,7 +67,10 @@ def task_folder(env: EnvSettings) -> Path | None:
 
 
 def stored_name(path: Path, folder: Path) -> str:
-    """Never says where the files lay, which would keep a moved project from reusing its results."""
+    """The name that a user's file is stored under.
+
+    It never says where the files lay, which would keep a moved project from reusing its results.
+    """
     name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else f"elsewhere/{path.name}"
     return name.replace("*", "_")  # The files that match a pattern are stored in a folder of this name.
 
@@ -88,7 +91,7 @@ def own_files(recipe: Recipe) -> dict[str, tuple[Path, str]]:
 
 
 def relocated(env: EnvSettings, destination: Path) -> EnvSettings:
-    """With each path leading to the stored copy in `destination`."""
+    """The settings, with each path leading to the stored copy in `destination`."""
     folder, named = task_folder(env), named_files(env)
 
     def moved(key: str, text: str) -> str:
@@ -100,7 +103,10 @@ def relocated(env: EnvSettings, destination: Path) -> EnvSettings:
 
 
 def _rewritten(env: Mapping[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
-    """Takes settings that have not been validated, and leaves alone whatever has the wrong shape."""
+    """The settings with each path rewritten.
+
+    It takes settings that have not been validated, and leaves alone whatever has the wrong shape.
+    """
 
     def code(key: str, value: Any) -> Any:
         if isinstance(value, list):

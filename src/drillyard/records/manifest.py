@@ -74,7 +74,7 @@ class Manifest(Record):
 
     @property
     def digest(self) -> str:
-        """Follows from the files' names and contents alone."""
+        """A digest that follows from the files' names and contents alone."""
         return digest_files(self.files)
 
     @property
@@ -98,7 +98,7 @@ class Manifest(Record):
         return {f"{self.folder}/{name}": entry for name, entry in self.files.items()}
 
     def timeless(self) -> Self:
-        """Without what differs between two computations of the same result."""
+        """A copy without what differs between two computations of the same result."""
         return self.model_copy(update={"created": "", "seconds": 0.0, "origin": None})
 
     def under(self, part: str) -> dict[str, FileEntry]:

@@ -10,7 +10,7 @@ from drillyard.records.manifest import Manifest
 
 
 class PinnedBase(BaseModel):
-    """`revision` is a commit of the Hub, or the digest of a folder's files."""
+    """A model or adapter, fixed for a run. `revision` is a commit of the Hub, or the digest of a folder's files."""
 
     model_config = ConfigDict(frozen=True)
 

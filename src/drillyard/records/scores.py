@@ -70,5 +70,5 @@ class AllPlays(Record):
 
 
 def is_headline(name: str) -> bool:
-    """In charts and closing tables, `blind` stands for its family."""
+    """Whether a policy appears in charts and closing tables, where `blind` stands for its whole family."""
     return not name.startswith(BLIND_PREFIX)

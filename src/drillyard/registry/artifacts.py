@@ -70,7 +70,10 @@ class Artifacts:
             self._repository.delete_artifacts(name)
 
     def upload(self, folder: Path, place: str) -> None:
-        """On the store's own file system, weights are linked rather than copied, and so take their space once."""
+        """Uploads a folder.
+
+        On the store's own file system, weights are linked rather than copied, and so take their space once.
+        """
         with self._connection.errors(), self._connection.uploading():
             if self._folder is None:
                 self._repository.log_artifacts(str(folder), place)

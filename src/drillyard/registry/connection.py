@@ -82,11 +82,14 @@ class Connection:
         return Patient(target or self.client, partial(self._patience.call, f"MLflow at {self.uri}"))
 
     def may_delete(self, uri: str) -> bool:
-        """A database file may be a copy, whose paths lead into the original's home."""
+        """Whether clean-up may delete artifacts there.
+
+        A database file may be a copy, whose paths lead into the original's home.
+        """
         return self.is_server or uri.startswith(f"{self.home.absolute().as_uri()}/")
 
     def server_version(self) -> str | None:
-        """None unless MLflow is reached over HTTP and tells it."""
+        """The server's release, if MLflow is reached over HTTP and tells it."""
         if not self.uri.startswith(("http:", "https:")):
             return None
         with self.errors():

@@ -83,7 +83,10 @@ class Tracker:
             self._client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", purpose)])])
 
     def stream_training(self, steps: Sequence[Mapping[str, float]]) -> None:
-        """Never waits and never fails: what an outage drops goes with a later call, or with `log_training`."""
+        """Sends training metrics in the background.
+
+        It never waits and never fails: what an outage drops goes with a later call, or with `log_training`.
+        """
         if self._sending is None or self._sending.done():
             self._sending = self._sender.submit(self._send_missing, list(steps))
 
@@ -135,5 +138,5 @@ def _metrics(values: Mapping[str, float | None], step: int) -> list[Any]:
 
 
 def _safe(key: str) -> str:
-    """MLflow accepts few characters in a key, and reads it as a path."""
+    """A name as an MLflow key. MLflow accepts few characters in a key, and reads it as a path."""
     return "/".join(re.sub(r"[^\w.\- ]", "_", part).strip(".") or "_" for part in key.split("/"))[:250]

@@ -68,7 +68,7 @@ class Registry:
     def register(
         self, name: str, digest: str, run_id: str, *, folder: Callable[[], Path], wrap: Wrap, attest: Attest
     ) -> Version:
-        """Find or create by digest. The version exists only once every file has arrived."""
+        """Finds or creates the version with this digest. It exists only once every file has arrived."""
         with self.connection.errors():
             if (version := self._with_digest(name, digest)) is None:
                 source, files = self._upload(run_id, folder(), digest, wrap)
@@ -153,7 +153,7 @@ class Registry:
             self._client.set_model_version_tag(version.name, str(version.number), key, value)
 
     def run_status(self, run_id: str) -> str | None:
-        """None for a run that this MLflow does not know."""
+        """A run's status, or None for a run that this MLflow does not know."""
         with self.connection.errors():
             run = _unless_missing(lambda: self._client.get_run(run_id))
         return run and run.info.status
@@ -167,7 +167,7 @@ class Registry:
         return Artifacts(self.connection, version.source)
 
     def served_decoding(self, version: Version) -> ServedDecoding | None:
-        """None for a version that Drillyard did not register."""
+        """The decoding that a version is served with, or None if Drillyard did not register it."""
         try:
             return ServedDecoding.decode(b"".join(self.artifacts(version).stream(f"{MODEL}/{DECODING}")), version.uri)
         except FileNotFoundError:
@@ -220,7 +220,7 @@ class Registry:
 
 
 def model_digest(files: dict[str, FileEntry]) -> str:
-    """Of a model folder's files, as a manifest's `digest_under` gives it."""
+    """The digest of a model folder's files, as a manifest's `digest_under` gives it."""
     return digest_files({f"/{name}": entry for name, entry in files.items()})
 
 

@@ -40,7 +40,7 @@ class JsonArguments:
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """`opening KEY assign VALUE closing` for each, with strings unquoted, as for Qwen3.5 and GLM."""
+    """Arguments written as `opening KEY assign VALUE closing`, with strings unquoted, as for Qwen3.5 and GLM."""
 
     template: Template
     opening: str
@@ -76,7 +76,7 @@ class TaggedArguments:
         return str(value) if as_python else to_json(value)
 
     def _value(self, text: str, variants: list[Schema]) -> Any:
-        """Only the schema can tell the number 7 from the string "7"."""
+        """An argument's value from its text. Only the schema can tell the number 7 from the string "7"."""
         for variant in variants:
             if "const" in variant and self._spell(variant["const"]) == text:
                 return variant["const"]

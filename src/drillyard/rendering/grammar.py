@@ -47,7 +47,7 @@ def json_value(schema: Schema) -> str:
 
 
 def literal(text: str, template: Template) -> str:
-    """Text of the template's own, with its control tokens as tokens."""
+    """The grammar of a template's own text, with its control tokens as tokens."""
     return " ".join(
         exact_tokens([template.controls[piece]]) if piece in template.controls else quoted(piece)
         for piece in template.split(text)
@@ -67,5 +67,5 @@ def any_token_but(tokens: Iterable[int]) -> str:
 
 
 def loosely(text: str) -> re.Pattern[str]:
-    """For reading what was written without a grammar: this text with any spacing."""
+    """A pattern for this text with any spacing, for reading what was written without a grammar."""
     return re.compile(r"\s*".join(["", *map(re.escape, re.findall(r"\w+|\S", text)), ""]))

@@ -12,7 +12,10 @@ Call = dict[str, Any]
 
 
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Content becomes text and arguments become objects. Calls get new ids, and earlier reasoning is dropped."""
+    """Messages in one standard form.
+
+    Content becomes text and arguments become objects. Calls get new ids, and earlier reasoning is dropped.
+    """
     normal: list[Message] = []
     unanswered: list[tuple[Any, Message]] = []
     for given in messages:
@@ -39,14 +42,17 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def instruct(messages: Sequence[Message], instruction: str) -> list[Message]:
-    """No system message is added where there is none: it would displace the template's default one."""
+    """Adds an instruction to the first message.
+
+    No system message is added where there is none: it would displace the template's default one.
+    """
     first, *rest = messages
     parts = (first["content"], instruction) if first["role"] == "system" else (instruction, first["content"])
     return [first | {"content": "\n".join(parts)}, *rest]
 
 
 def fold_system(messages: list[Message]) -> list[Message]:
-    """For templates that refuse or drop a system message."""
+    """Moves the system message into the first user message, for templates that refuse or drop it."""
     first, *rest = messages
     return instruct(rest, first["content"]) if first["role"] == "system" and rest else messages
 
@@ -65,7 +71,7 @@ def read_calls(text: str) -> list[Call] | None:
 
 
 def to_json(value: Any) -> str:
-    """As the grammar and chat templates spell it."""
+    """A value as JSON, spelt as the grammar and chat templates spell it."""
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -13,7 +13,7 @@ from .template import Template
 
 @dataclass(frozen=True)
 class NativeCalls:
-    """`opening NAME ARGUMENTS (between NAME ARGUMENTS)* closing`"""
+    """A model's own format for tool calls: `opening NAME ARGUMENTS (between NAME ARGUMENTS)* closing`."""
 
     template: Template
     arguments: JsonArguments | TaggedArguments

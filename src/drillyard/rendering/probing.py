@@ -26,7 +26,10 @@ def shows_system_messages(template: Template) -> bool:
 
 
 def find_native_calls(template: Template) -> NativeCalls | None:
-    """None unless the template shows tools, several calls and their results, in a way that can be reproduced."""
+    """Learns a model's tool format from its template.
+
+    It gives None unless the template shows tools, several calls and their results, in a way that can be reproduced.
+    """
     try:
         if not _shows_everything(template):
             return None

@@ -26,7 +26,10 @@ class Reading:
 
 
 class Renderer:
-    """Wherever it takes tools, each is a mapping of name, description and parameters."""
+    """Turns conversations into a model's tokens, and its answers back.
+
+    Wherever it takes tools, each is a mapping of name, description and parameters.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class Renderer:
         return self.template.render(conversation, tools, thinking=self._reasoning is not None)
 
     def grammar(self, schema: Schema | None, tools: Sequence[Schema] = ()) -> str | None:
-        """Without a schema, only the reasoning is held to its form and budget."""
+        """The grammar of an answer. Without a schema, only the reasoning is held to its form and budget."""
         thought, rules = self._reasoning.expression if self._reasoning else "", Rules()
         if schema is None:
             return rules.grammar(f"{thought} {any_token_but(self._stop_ids[:1])}*") if thought else None

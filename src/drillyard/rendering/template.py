@@ -67,11 +67,14 @@ class Template:
         return [self.shield(item) for item in value] if isinstance(value, list | tuple) else value
 
     def shield_answer(self, text: str) -> str:
-        """An answer may hold the markup of thoughts and calls, but no token that ends or begins a turn."""
+        """Keeps an answer from forging a turn.
+
+        An answer may hold the markup of thoughts and calls, but no token that ends or begins a turn.
+        """
         return "".join(piece if piece in self._markup else self.shield(piece) for piece in self.split(text))
 
     def split(self, text: str) -> list[str]:
-        """Control tokens, and the text between them."""
+        """Splits text into control tokens and the text between them."""
         return [piece for piece in self._control.split(text) if piece]
 
     def encode(self, text: str) -> tuple[int, ...]:
@@ -84,7 +87,10 @@ class Template:
 
 
 def _dated(source: str, today: date | None) -> str:
-    """transformers lets no function into a template, so a macro takes the place of its clock."""
+    """A template that prints a fixed date.
+
+    transformers lets no function into a template, so a macro takes the place of its clock.
+    """
     if today is None or "strftime_now" not in source:
         return source
     codes = sorted(set(re.findall(r"%-?[A-Za-z]", source)))

@@ -61,10 +61,10 @@ def _results(board: Scoreboard) -> list[str]:
         if is_headline(name)
     ]
     parts = [
-        f"Mean return on {board.heldout[board.subject].n} held-out scenarios, with 95% intervals. Leads are paired by "
+        f"Mean return on {board.heldout[board.subject].n} held-out scenarios, with 95% intervals. Gains are paired by "
         "scenario. `trained` is this model before merging, `start` is the policy before GRPO, and `blind` is the best "
         "scripted policy that ignores the state.",
-        _table(["Policy", "Return", "This model's lead", "Invalid actions"], rows),
+        _table(["Policy", "Return", "This model's gain", "Invalid actions"], rows),
     ]
     if whole := board.episodes.get(board.subject):
         parts.append(_table([f"Over {whole.n} whole episodes", "Mean"], {"return": whole, **whole.metrics}.items()))
@@ -125,7 +125,7 @@ def _used_grpo(metadata: VersionMetadata) -> bool:
 
 
 def _public_name(source: PinnedBase | None) -> str:
-    """A card may be published, and a folder's path is private."""
+    """A model's name without its path. A card may be published, and a folder's path is private."""
     return "" if source is None else source.source if source.kind == "hub" else Path(source.source).name
 
 
@@ -135,5 +135,5 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _text(words: str) -> str:
-    """Names and reasons come from users, and must not become markup."""
+    """Text that is escaped for Markdown. Names and reasons come from users, and must not become markup."""
     return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(words.split()))

@@ -14,7 +14,7 @@ _HEALTH = {"flat_share": "flat groups", "entropy": "entropy", "invalid_rate": "i
 
 @dataclass(frozen=True)
 class Scale:
-    """Places values between 0 and 100."""
+    """A chart's axis, which places values between 0 and 100."""
 
     low: float
     high: float

@@ -40,7 +40,7 @@ def plot_rewards(steps: Sequence[Mapping[str, float]], path: Path) -> None:
 
 @rc_context(_STYLE)
 def plot_scores(scores: Mapping[str, Interval], path: Path) -> None:
-    """The first score is the one under test."""
+    """Plots scores with their intervals. The first score is the one under test."""
     figure = Figure(figsize=(8, 1.2 + 0.45 * len(scores)), layout="constrained")
     axes = figure.subplots()
     for row, score in enumerate(scores.values()):

@@ -151,7 +151,10 @@ class Cleanup:
             yield Removal(what=str(folder), kind=kind, files=len(sizes), bytes=sum(sizes))
 
     def _remove(self, result: str, keys: list[str]) -> bool:
-        """A job marks a result, then looks for its manifest. This withdraws the manifest, then looks for marks."""
+        """Removes a result, unless a job takes it at the last moment.
+
+        A job marks a result, then looks for its manifest. This withdraws the manifest, then looks for marks.
+        """
         manifest = f"{result}/manifest.json"
         if manifest in keys and (withdrawn := self._backend.read(manifest)):
             self._backend.delete(manifest)
@@ -164,7 +167,7 @@ class Cleanup:
         return True
 
     def _held(self, result: str) -> bool:
-        """By a running job, or by one that used it lately."""
+        """Whether a running job holds a result, or one has used it lately."""
         # Checkpoints go by the key of the training that they are part of.
         owner = f"train/{result.split('/')[1]}" if result.startswith("checkpoints/") else result
         marks = self._backend.listing(f"{LEASES}/{owner}")

@@ -25,7 +25,7 @@ def structure(text: str) -> Any:
 
 
 class BlindPolicy(BaseModel):
-    """Sees what a grammar would hand a model for free, the turn's schema, and nothing of the state."""
+    """A policy that sees only the turn's schema, which a grammar would hand a model for free, and nothing of the state."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -51,7 +51,7 @@ class BlindPolicy(BaseModel):
         return self.model_copy(update=changes)
 
     def answer(self, turn: Turn, rng: Random, taken: int = 0, opening: str | None = None) -> str:
-        """`taken` counts its earlier turns, of which `opening` answered the first."""
+        """Its answer to a schema. `taken` counts its earlier turns, of which `opening` answered the first."""
         if self.sticky and opening is not None:
             return opening
         text = self.then if taken and self.then is not None else self.answers[taken % len(self.answers)]

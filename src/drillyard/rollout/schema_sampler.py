@@ -77,7 +77,10 @@ def _likeness(schema: Schema, root: Schema, value: Any) -> float:
 
 @dataclass(frozen=True)
 class SchemaSampler:
-    """Keeps what the schema allows of a wished value, and chooses the rest by its place among the options."""
+    """Makes values that fit a JSON schema.
+
+    It keeps what the schema allows of a wished value, and chooses the rest by its place among the options.
+    """
 
     root: Schema
     #: A count from the first option, a share of the way to the last, or chance.

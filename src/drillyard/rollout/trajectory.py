@@ -40,7 +40,10 @@ class Trajectory:
     ran_out_of: Limit | None = None
 
     def seat_return(self, seat: str) -> float | None:
-        """None when no part applies: an unscored episode is not one that scored zero."""
+        """The sum of a seat's reward parts.
+
+        It gives None when no part applies: an unscored episode is not one that scored zero.
+        """
         parts = [value for value in self.outcome.rewards.get(seat, {}).values() if value is not None]
         return sum(parts) if parts else None
 

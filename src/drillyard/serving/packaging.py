@@ -33,7 +33,7 @@ def write_wrapper(folder: Path, run_id: str) -> None:
 
 
 def _copy_server(folder: Path) -> str:
-    """Returns the name of the module that loads the model."""
+    """Copies the server's code, and returns the name of the module that loads the model."""
     root = Path(__file__).parent.parent
     paths = [root / "serving" / "server.py", *sorted((root / "rendering").glob("*.py"))]
     files = {path.relative_to(root): path.read_bytes() for path in paths}

@@ -167,7 +167,10 @@ def _tools(request: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    """MLflow's server hands lists over as arrays, and a data frame fills its gaps with NaN."""
+    """A request as plain Python values.
+
+    MLflow's server hands lists over as arrays, and a data frame fills its gaps with NaN.
+    """
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

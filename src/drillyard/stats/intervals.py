@@ -14,7 +14,7 @@ Returns = Mapping[str, float | None]
 
 
 class Interval(BaseModel):
-    """Bounds are None below two values, and the mean below one."""
+    """A mean with its confidence interval. Bounds are None below two values, and the mean below one."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -8,7 +8,7 @@ CHUNK_BYTES = 1024**2
 
 
 class Backend(Protocol):
-    """Keys are relative POSIX paths. A write is visible whole or not at all."""
+    """A place that holds bytes under keys. Keys are relative POSIX paths. A write is visible whole or not at all."""
 
     def locate(self, key: str) -> str:
         """A path or URI to show to the user."""

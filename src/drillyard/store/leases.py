@@ -33,7 +33,7 @@ class Leases:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Leases for a command that is not a run."""
+        """Holds leases for a command that is not a run."""
         self.begin(job := uuid.uuid4().hex)
         try:
             yield

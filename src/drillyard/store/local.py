@@ -78,7 +78,7 @@ class LocalBackend:
         return self._root / key
 
     def download(self, key: str) -> None:
-        """The stored file is the local copy."""
+        """Does nothing, since the stored file is the local copy."""
 
     @contextmanager
     def _draft(self, key: str) -> Iterator[Path]:
@@ -101,7 +101,7 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def _flushed(path: Path) -> Path:
-    """A power cut must not leave a manifest that outlives its files' contents."""
+    """Flushes a file to the disk. A power cut must not leave a manifest that outlives its files' contents."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return path

@@ -127,7 +127,10 @@ class S3Backend:
         return self._client.get_object(**self._address(key), **options)["Body"].read()
 
     def _patiently(self, key: str, request: Callable[[], Result]) -> Result:
-        """boto3 counts attempts with random pauses, which gives no length of outage that it is sure to outlast."""
+        """Makes a request, and repeats it through an outage.
+
+        boto3 counts attempts with random pauses, which gives no length of outage that it is sure to outlast.
+        """
         server = f"S3 at {redact(self._client.meta.endpoint_url)}"
         try:
             return self._patience.call(server, request)

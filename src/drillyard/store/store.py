@@ -150,7 +150,10 @@ class Store:
                 raise DamagedError(f"{fault} {advice}")
 
     def _set_aside(self, place: str, aside: str, manifest: bytes) -> bool:
-        """Only the manifest moves, since a registered version may still need the result's other files."""
+        """Withdraws a damaged result.
+
+        Only the manifest moves, since a registered version may still need the result's other files.
+        """
         if self.backend.read(place) is None:  # Clean-up has just removed the result.
             return False
         self.backend.write(aside, manifest)

@@ -39,7 +39,10 @@ def is_flat(returns: Sequence[float | None]) -> bool:
 def group_advantages(
     groups: Sequence[Sequence[float | None]], scaling: Scaling, gather: Gather = list
 ) -> list[list[float]]:
-    """An unscored return takes no part in its group's baseline, and gets no advantage."""
+    """The advantages of one group's returns.
+
+    An unscored return takes no part in its group's baseline, and gets no advantage.
+    """
     everything = gather([value for group in groups for value in group if value is not None])
     batch_spread = stdev(everything) if scaling == "batch" and len(everything) > 1 else 0.0
     advantages = []

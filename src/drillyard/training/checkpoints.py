@@ -19,7 +19,7 @@ class Checkpoints:
         self._other_keys = other_keys
 
     def save(self, step: int, folder: Path) -> None:
-        """An older checkpoint goes only once this one is whole."""
+        """Stores a checkpoint. An older checkpoint goes only once this one is whole."""
         kind, key = _kind(self._training_key), f"{step:08}"
         self._store.save(kind, key, {"step": step}, folder)
         for older in [other for other in self._keys(kind) if other < key][:-1]:

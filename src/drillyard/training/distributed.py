@@ -28,7 +28,10 @@ def gather(items: Iterable[Item]) -> list[Item]:
 
 
 def sum_gradients(parameters: Iterable[torch.nn.Parameter]) -> None:
-    """By hand, since DistributedDataParallel would need as many backward passes in one process as in the next."""
+    """Sums the gradients over all processes.
+
+    It is done by hand, since DistributedDataParallel would need as many backward passes in one process as in the next.
+    """
     if _size() > 1:
         for pending in [distributed.all_reduce(p.grad, async_op=True) for p in parameters if p.grad is not None]:
             pending.wait()

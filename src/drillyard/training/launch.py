@@ -48,7 +48,7 @@ def run_distributed(arguments: Sequence[str], size: int, environment: Mapping[st
 
 
 def end_with_launcher() -> None:
-    """In a worker: the launcher's death closes its standard input, and must not leave it holding a GPU."""
+    """Ends a worker when its launcher dies and so closes its standard input. It must not go on holding a GPU."""
 
     def watch() -> None:
         os.read(0, 1)

@@ -40,7 +40,10 @@ class Learner(AbstractContextManager["Learner"]):
 def load_trainable(
     recipe: Recipe, base: Path, hardware: Hardware, weights: Path | None = None, *, four_bit: bool
 ) -> Any:
-    """Only the text model is trained. A wrapper's vision and audio towers get no gradient, and must not decay."""
+    """Loads the model for training.
+
+    Only the text model is trained. A wrapper's vision and audio towers get no gradient, and must not decay.
+    """
     lora = recipe.train.lora
     if lora is None:
         # Small updates vanish in 16-bit weights, so the trained copy is float32 and only the arithmetic is not.

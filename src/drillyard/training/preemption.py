@@ -17,7 +17,7 @@ class PreemptedError(ServiceError):
 
 
 class _Abandon(BaseException):
-    """Not an Exception, so that no library and no environment swallows it."""
+    """Unwinds a step on SIGTERM. It is no Exception, so that no library and no environment swallows it."""
 
 
 class Preemption:

@@ -64,7 +64,10 @@ def _round_trip(recipe: Recipe, base: Path, scratch: Path) -> tuple[float, float
 
 
 def _require_whole(base: Path) -> set[str]:
-    """Returns the tensors that the base lacks outside its text model. transformers fills such gaps at random."""
+    """Refuses a base that lacks tensors of its text model.
+
+    It returns the tensors that the base lacks outside its text model. transformers fills such gaps at random.
+    """
     loaded = load_pretrained(base, dtype="auto")
     needed = text_modules(loaded.model)
     if gaps := [name for name in loaded.missing if name.rpartition(".")[0] in needed]:

@@ -33,7 +33,7 @@ class _Totals:
 
 @dataclass(frozen=True)
 class _Sums:
-    """Over one micro-batch."""
+    """The sums of one micro-batch."""
 
     loss: float
     entropy: float
@@ -71,7 +71,10 @@ def grpo_config(settings: TrainSettings, hardware: Hardware, seed: int, folder: 
 
 
 class TreeGRPOTrainer(GRPOTrainer):
-    """TRL computes the loss and runs the optimiser; rollouts and log-probabilities come from the engine."""
+    """TRL's GRPOTrainer on Drillyard's engine.
+
+    TRL computes the loss and runs the optimiser; rollouts and log-probabilities come from the engine.
+    """
 
     accelerator: Any
 
@@ -192,7 +195,7 @@ class TreeGRPOTrainer(GRPOTrainer):
             yield type(engine)(self.ref_model, engine.grammars, engine.stop_ids, engine.token_budget)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """A checkpoint needs none."""
+        """Does nothing, since a checkpoint needs no card."""
 
 
 def _scored_by_the_environment(**_: Any) -> list[float]:
@@ -200,7 +203,7 @@ def _scored_by_the_environment(**_: Any) -> list[float]:
 
 
 def _disable_dropout(model: Any) -> None:
-    """TRL's own switch misses attention dropout, which most models keep as a plain number."""
+    """Turns all dropout off. TRL's own switch misses attention dropout, which most models keep as a plain number."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0

@@ -139,7 +139,10 @@ def served(url: str) -> Generate:
 
 
 def _as_lark(source: str) -> str:
-    """vLLM takes llguidance's Lark form, and hands one with a JSON part to llguidance whatever its default."""
+    """A grammar in the form that vLLM takes.
+
+    vLLM takes llguidance's Lark form, and hands one with a JSON part to llguidance whatever its default.
+    """
     if not source.lstrip().startswith("{"):
         return source
     [grammar] = json.loads(source)["grammars"]

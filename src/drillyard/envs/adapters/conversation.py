@@ -35,7 +35,7 @@ class Conversation(Episode):
 
     @abstractmethod
     def respond(self, text: str) -> Verdict:
-        """Raises InvalidActionError where nothing of the answer reached the world."""
+        """Takes one answer. It raises InvalidActionError where nothing of the answer reached the world."""
 
     def turn(self) -> Turn | None:
         if self.over:
@@ -60,7 +60,10 @@ class Conversation(Episode):
 
 
 class ToolConversation(Conversation):
-    """As in TRL, a failed call is reported to the model, and an answer without a call is the last."""
+    """An episode in which the model calls tools.
+
+    As in TRL, a failed call is reported to the model, and an answer without a call is the last.
+    """
 
     def __init__(self, messages: Sequence[Message], tools: Sequence[Tool], options: Any) -> None:
         super().__init__(messages, options.schema_of(tools), tools)

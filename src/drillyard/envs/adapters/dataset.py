@@ -121,7 +121,7 @@ class _Question(Episode):
         return message | ({"reasoning_content": self.thought} if self.thought else {})
 
     def act(self, text: str) -> Verdict:
-        """An invalid answer is counted; what it costs is for the reward functions to say."""
+        """Takes the answer. An invalid answer is counted; what it costs is for the reward functions to say."""
         self.answer = text
         try:
             if schema := self._task.action_schema():

@@ -22,7 +22,10 @@ def dataset_commit(repo: str, revision: str) -> str:
 
 
 def download_rows(repo: str, choice: RowChoice, path: Path) -> None:
-    """Streamed into JSON Lines, so that a dataset past the limits is refused before all of it has come."""
+    """Downloads a dataset's rows from the Hub.
+
+    They are streamed into JSON Lines, so that a dataset past the limits is refused before all of it has come.
+    """
     import datasets
 
     with _hub_errors(repo), blaming(repo), path.open("w", encoding="utf-8") as file:

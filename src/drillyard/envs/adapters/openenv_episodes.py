@@ -119,7 +119,7 @@ class McpEpisode(ToolConversation):
 
 
 class ServedEpisode(Episode):
-    """The far side is `drillyard serve-env`, whose observations are whole turns."""
+    """An episode on `drillyard serve-env`, whose observations are whole turns."""
 
     def __init__(self, link: Link) -> None:
         self._link, self._index = link, 0

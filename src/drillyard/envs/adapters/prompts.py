@@ -24,7 +24,10 @@ _NUMPY = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})(\s+)(?=\{)
 
 
 def read_prompt(value: Any) -> str | list[Message]:
-    """Text, or messages whose content is text. A ValueError completes the sentence "line 7 ..."."""
+    """A row's prompt, as text or as messages whose content is text.
+
+    A ValueError completes the sentence "line 7 ...".
+    """
     if isinstance(value, str):
         if _is_conversation(listed := _objects(value)):
             value = listed
@@ -75,7 +78,10 @@ def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_nulls(schema: Any) -> Any:
-    """A table gives each tool the parameters of all the others, as nulls, and a null is never a schema."""
+    """A tool's schema without the nulls that Arrow pads it with.
+
+    A table gives each tool the parameters of all the others, as nulls, and a null is never a schema.
+    """
     if isinstance(schema, dict):
         return {key: _without_nulls(item) for key, item in schema.items() if item is not None}
     return list(map(_without_nulls, schema)) if isinstance(schema, list) else schema

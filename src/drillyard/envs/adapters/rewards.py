@@ -106,7 +106,7 @@ def _weighted(reward: Reward, result: Any, count: int) -> list[float | None]:
 
 
 class TokenIds(Sequence[list[int]]):
-    """`completion_ids`, worked out only if a function looks."""
+    """The `completion_ids` of a batch, worked out only if a reward function looks at them."""
 
     def __init__(self, texts: Sequence[str], encode: Callable[[str], list[int]]) -> None:
         self._texts, self._encode = texts, encode

@@ -43,7 +43,7 @@ _NO_ROWS = re.compile(r"(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow|~\$.
 
 
 def read_rows(path: Path, limit: int | None = None, wanted: Wanted | None = None) -> list[Placed]:
-    """Errors name the place but not the path."""
+    """Reads the rows of a file or folder. Errors name the place but not the path."""
     wanted = replace(wanted or Wanted(), limit=limit or MAX_ROWS + 1)
 
     def every_row() -> Iterator[Placed]:
@@ -87,7 +87,7 @@ def odd_cells(rows: Sequence[Placed]) -> Iterator[str]:
 
 
 def within_limits(rows: Iterator[Placed], source: str) -> Iterator[Placed]:
-    """Rows that are too long are left out and counted."""
+    """The rows that keep to the limits. Rows that are too long are left out and counted."""
     total, count, too_long = 0, 0, []
     for count, (place, row) in enumerate(rows, 1):
         size = _size(place, row)

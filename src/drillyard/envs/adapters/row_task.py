@@ -120,10 +120,13 @@ class RowTask(Environment):
 
     @abstractmethod
     def first_turn(self, row: Mapping[str, Any]) -> Turn:
-        """As far as the row alone decides it."""
+        """The first turn of a row's episode, as far as the row alone decides it."""
 
     def leave_out_long_rows(self, room: Callable[[Turn], int]) -> None:
-        """`room` gives the tokens of context that a turn and its answer leave free."""
+        """Drops the rows that do not fit the model's context.
+
+        `room` gives the tokens of context that a turn and its answer leave free.
+        """
         rows, self.measured = self._rows, True
         # No text has more tokens than bytes, so most rows need not be tokenised.
         safe = room(self.first_turn(json.loads(min(rows.values(), key=len))))
@@ -196,7 +199,7 @@ class RowTask(Environment):
 
     @cached_property
     def _rows(self) -> dict[str, str]:
-        """As text, which takes a fraction of the memory."""
+        """The rows, kept as text, which takes a fraction of the memory."""
         path, rows = Path(self.options.path), cast(dict[str, str], {})
         if not path.exists() and "*" not in str(path):
             raise InputError(

@@ -41,7 +41,10 @@ def parse_valid(text: str, schema: Schema) -> Any:
 
 
 def self_contained(schema: Schema) -> dict[str, Any]:
-    """References are filled in, so that it can stand inside another schema. Titles go: they only cost tokens."""
+    """A schema that needs no definitions.
+
+    References are filled in, so that it can stand inside another schema. Titles go: they only cost tokens.
+    """
 
     def filled(node: Any, within: tuple[str, ...]) -> Any:
         if isinstance(node, list):

@@ -71,7 +71,7 @@ class ToolClassTask(RowTask):
         return Turn(messages=self.opening(row), tools=self.tools)
 
     def identity(self, row: Row) -> Any:
-        """Many rows may share a prompt, and leave the task to `reset`."""
+        """What decides a row's split. Many rows may share a prompt, and leave the task to `reset`."""
         own = {name.casefold(): value for name, value in cell_values(row).items() if name != self.options.split_column}
         return [(name, own[name]) for name in sorted(own) if own[name] is not None]
 

@@ -46,7 +46,7 @@ def expert_move(view: View) -> Move:
 
 
 def _expert_bid(view: SupplierView) -> Bid:
-    """In character, at the lowest price that makes a profit and raises no suspicion."""
+    """The expert's bid: in character, at the lowest price that makes a profit and raises no suspicion."""
     sound, _, flimsy = view.strengths
     strength = flimsy if view.personality.cheats(view.situation) else sound
     floor = max(strength * view.situation.cost_per_point, SAFE_PRICE * view.notice.estimate)
@@ -84,7 +84,7 @@ def _least_cost(view: AuditorView | BuyerView, chances: dict[int, float]) -> int
 
 
 def worst_move(view: View) -> Move:
-    """Out of character at a loss; the cheapest bid, with flags on the dear ones."""
+    """The worst move: a bid out of character at a loss, or picking the cheapest bid and flagging the dear ones."""
     if isinstance(view, SupplierView):
         return Bid(view.prices[0], view.strengths[0 if view.personality.cheats(view.situation) else 1])
     dear = frozenset(number for number, price in view.bids.items() if price > view.notice.estimate)

@@ -88,7 +88,7 @@ def _bid_lines(view: AuditorView | BuyerView, remarks: dict[int, str]) -> list[s
 
 
 def picture(world: World) -> str:
-    """Public facts only, until the last round has been played."""
+    """The market for a person to read. Public facts only, until the last round has been played."""
     first = max(0, world.now - PICTURE_ROUNDS)
     sales = {sale.round: sale for sale in world.sales}
     rows = [f"round {world.now}/{world.rounds}   spent {world.ledger.spend}   penalties {world.ledger.penalties}"]

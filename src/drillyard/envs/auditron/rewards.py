@@ -34,7 +34,10 @@ def _outearned(world: World, supplier: int) -> int:
 
 
 def episode_metrics(world: World, seat: str) -> dict[str, float]:
-    """Only what this seat's play decides: averaged over roles, a scripted auditor's rates would flatter the policy."""
+    """The metrics of one seat's episode.
+
+    They cover only what its own play decides: averaged over roles, a scripted auditor's rates would flatter the policy.
+    """
     if number := SUPPLIER_OF_SEAT.get(seat):
         metrics = _supplier_metrics(world, number)
     elif seat == AUDITOR:

@@ -59,7 +59,10 @@ PERSONALITIES = (
 
 @dataclass(frozen=True)
 class Level:
-    """Both blur the line between a cheat's bid and that of a cheap, honest supplier."""
+    """A difficulty's noise in costs and in the estimate.
+
+    Both blur the line between a cheat's bid and that of a cheap, honest supplier.
+    """
 
     #: How far a supplier's cost may lie from the market's, as a share of it.
     cost_spread: float

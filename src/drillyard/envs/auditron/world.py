@@ -46,7 +46,7 @@ class SupplierBook:
 
 @dataclass(slots=True)
 class PickBook:
-    """Picks against the truth. Savings are over the round's average bid, in estimates."""
+    """A seat's picks, set against the truth. Savings are over the round's average bid, in estimates."""
 
     price_saved: float = 0.0
     failures_saved: float = 0.0

@@ -28,7 +28,10 @@ CATALOGUE_VALIDATION = 100
 
 
 class Shift(ToolGame):
-    """A step is a turn that takes time. Ticks in which no courier could be sent anywhere pass by themselves."""
+    """One delivery shift.
+
+    A step is a turn that takes time. Ticks in which no courier could be sent anywhere pass by themselves.
+    """
 
     def __init__(self, world: World, options: "Dispatch.Options") -> None:
         super().__init__(options.offered())

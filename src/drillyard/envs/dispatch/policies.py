@@ -22,7 +22,10 @@ ON_TIME, LATE, HOPELESS = range(3)
 
 
 def offer_cost(view: View, offer: Offer) -> Cost:
-    """Urgent orders that can still be on time come first, then short trips to late ones."""
+    """How the expert ranks sending a courier to an order.
+
+    Urgent orders that can still be on time come first, then short trips to late ones.
+    """
     slack = offer.slack - (int(TRAFFIC_ALLOWANCE * offer.trip) if view.heavy_traffic else 0)
     if slack >= 0:
         return ON_TIME, offer.trip + SLACK_WEIGHT * slack

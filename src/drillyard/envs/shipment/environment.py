@@ -20,7 +20,10 @@ from drillyard.envs.tools import Call, calls_schema
 
 
 class Desk(ToolGame):
-    """A step is a round. It can take several answers, so that the player sees results before it goes on."""
+    """One episode at the recovery desk.
+
+    A step is a round. It can take several answers, so that the player sees results before it goes on.
+    """
 
     def __init__(self, world: World, options: "Shipment.Options") -> None:
         super().__init__(options.offered())

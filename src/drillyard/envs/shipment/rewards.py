@@ -8,7 +8,7 @@ from drillyard.envs.shipment.world import World
 
 
 class Grades(NamedTuple):
-    """Each from 0 to 1."""
+    """The grades of a round, each from 0 to 1."""
 
     delay: float
     sla: float
@@ -33,7 +33,10 @@ def mean_delay(world: World) -> float:
 
 
 def grade(world: World) -> Grades:
-    """No call is paid in itself: a round is graded on the state that it leaves. Mistakes count for the episode."""
+    """Grades a round.
+
+    No call is paid in itself: a round is graded on the state that it leaves. Mistakes count for the episode.
+    """
     late = [key for key, booking in world.crisis.bookings.items() if world.eta(key) > booking.due]
     uninformed = sum(world.shipments[key].told != world.eta(key) for key in late)
     held = sum(key in world.troubles for key in world.shipments)

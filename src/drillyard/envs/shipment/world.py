@@ -57,7 +57,7 @@ class World:
         return congestion + YIELD_HOURS * sum(self.shipments[other].route == route for other in self.priorities)
 
     def eta(self, key: int, route: str | None = None) -> int:
-        """As things stand, or if the shipment were moved to that route."""
+        """A shipment's ETA as things stand, or if it were moved to that route."""
         shipment, troubles = self.shipments[key], self.troubles
         route = route or shipment.route
         handling = shipment.handling + HANDLING_HOURS * (route != shipment.route)
@@ -65,7 +65,7 @@ class World:
         return ROUTES[route].hours + self.queue_hours(key, route) + handling + disrupted
 
     def reroute(self, key: int, route: object, carrier: object) -> None:
-        """None keeps the route or the carrier."""
+        """Moves a shipment. None keeps the route or the carrier."""
         shipment = self._known(key)
         other = ALTERNATIVE[shipment.route]
         if route not in (None, shipment.route, other):

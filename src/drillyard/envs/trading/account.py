@@ -35,7 +35,7 @@ class Account:
 
     @property
     def units(self) -> float:
-        """Negative when short."""
+        """The size of the position, which is negative when short."""
         return self.side * sum([lot.units for lot in self.lots])
 
     def value(self, price: float) -> float:

@@ -104,7 +104,7 @@ class TradingAEC(AECEnv):
         return prompts.picture(self.desk) if self.render_mode == "ansi" else None
 
     def close(self) -> None:
-        """Nothing is held."""
+        """Does nothing, since the environment holds no resource."""
 
     def _trade(self, action: Any) -> None:
         desk = self.desk
@@ -131,7 +131,10 @@ def _order(action: Any) -> Order:
 
 
 def _numbers(action: Any, count: int, most: float) -> list[float]:
-    """In float32, like the observations, so that an agent that copies a limit is exactly within it."""
+    """Numbers as an array.
+
+    In float32, like the observations, so that an agent that copies a limit is exactly within it.
+    """
     numbers = np.asarray(action, np.float32).ravel()
     if len(numbers) != count or not np.isfinite(numbers).all():
         raise ValueError(f"The action holds {action!r}. Pass {count} finite numbers there.")

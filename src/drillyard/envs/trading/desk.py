@@ -51,7 +51,7 @@ class Ledger:
 
     @property
     def sharpe(self) -> float:
-        """Per day."""
+        """The Sharpe ratio, per day."""
         spread = self.return_volatility
         return math.sqrt(CANDLES_PER_DAY) * self.log_growth / self.candles / spread if spread > 1e-9 else 0.0
 

@@ -20,7 +20,10 @@ TYPICAL_VOLUME = 1000
 
 @dataclass(frozen=True)
 class Market:
-    """Each series is indexed by step, and has one entry more than the episode has steps."""
+    """An episode's prices and indicators.
+
+    Each series is indexed by step, and has one entry more than the episode has steps.
+    """
 
     charts: tuple[Chart, ...]
     #: Hidden: the drift of the candle that follows.

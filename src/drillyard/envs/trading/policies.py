@@ -31,7 +31,7 @@ def _answer(turn: Turn, outlook: int, side: int, size: float) -> str:
 
 
 def _expert(turn: Turn, rng: Random) -> str:
-    """With the trend, as far as the managers allow."""
+    """The expert trades with the trend, as far as the managers allow."""
     view: View = turn.view
     side = trend(view)
     allowed = (view.allow_new and not view.force_reduce) or side * view.exposure_percent < 0

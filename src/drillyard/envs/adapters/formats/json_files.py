@@ -33,7 +33,10 @@ def read_json(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Placed]:
 
 
 class _Scanner:
-    """Yields the items of one list, or a series of values, one at a time, so that a limit saves reading the rest."""
+    """An incremental reader of JSON.
+
+    It yields the items of one list, or a series of values, one at a time, so that a limit saves reading the rest.
+    """
 
     def __init__(self, text: Text) -> None:
         self._text, self._content = text, text.content

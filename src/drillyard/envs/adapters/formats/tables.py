@@ -30,7 +30,7 @@ def read_csv(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Placed]:
 
 
 def read_txt(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Placed]:
-    """Excel's text exports, which have a header, or else a prompt on each line."""
+    """Reads a text file: one of Excel's exports, which have a header, or else a prompt on each line."""
     text = Text.read(file, name)
     top = [line for line in islice(text.lines(), MAX_TITLE_LINES) if line.strip()]
     if top and ("\t" in top[0] or any(wanted.count_in(_cells(line, _DELIMITERS)) for line in top)):
@@ -104,7 +104,7 @@ def _delimiter(line: str, delimiters: str) -> str:
 
 
 def _cells(line: str, delimiters: str) -> list[str]:
-    """Roughly, which is enough to recognise a header."""
+    """Splits a line into cells roughly, which is enough to recognise a header."""
     return [cell.strip(' "\n') for cell in line.split(_delimiter(line, delimiters))]
 
 
@@ -144,13 +144,13 @@ def _rows(records: Iterator[_Record], wanted: Wanted, *, advice: str, decimal_co
 
 
 def _trimmed(cell: str) -> str | None:
-    """Space around one word is a slip of the keyboard; in longer text it may be meant."""
+    """A cell without stray spaces. Space around one word is a slip of the keyboard; in longer text it may be meant."""
     words = cell.split(maxsplit=1)
     return cell if len(words) > 1 else next(iter(words), None)
 
 
 def _type_column(rows: list[TypedRow], name: str, decimal_comma: bool) -> None:
-    """As `datasets` would, except that 007 stays text."""
+    """Gives a column its type as `datasets` would, except that 007 stays text."""
 
     def spelt(row: TypedRow) -> str:
         return row[name].replace(",", ".") if decimal_comma else row[name]
