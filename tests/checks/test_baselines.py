@@ -181,7 +181,7 @@ def test_silence_that_ends_the_episode_must_not_beat_trying_and_failing():
 
     found = errors(checked(WalkingOut))
     assert found.keys() == {"silence", "malformed-answer"}
-    assert "leads blind:look, which plays on, by +4.000" in found["silence"].message
+    assert "beats blind:look, which plays on, by +4.000" in found["silence"].message
 
 
 def test_a_default_played_in_place_of_a_malformed_answer():

@@ -147,7 +147,7 @@ def test_the_memory_of_an_update_follows_the_budget_and_not_the_rollouts(tiny):
         """Of what sampling keeps for the update, and of what one tree keeps for its backward pass."""
         with engine.fixed_weights():
             rows = engine.sample([replace(one, max_new_tokens=12) for one in prompts(made.chat, None, samples)], 1.0)
-            kept = sum(one.nbytes for outputs in engine._memo._outputs.values() for one, _ in outputs)
+            kept = sum(one.nbytes for outputs in engine._activations._outputs.values() for one, _ in outputs)
         trees = [[rows[index] for index in indices] for indices in engine.batches(rows)]
         return kept, max(held_bytes(partial(engine.score, tree)) for tree in trees)
 

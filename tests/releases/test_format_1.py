@@ -33,7 +33,7 @@ def stored(tmp_path):
 @pytest.fixture
 def signing(stored):
     """The release's private key is gone, so a team that signs on trusts both keys."""
-    stored.environment |= {"DRILLYARD_SIGNING_KEY": PRIVATE_KEY, "DRILLYARD_TRUSTED_KEYS": str(stored.key[1])}
+    stored.environment |= {"DRILLYARD_SIGNING_KEY": PRIVATE_KEY, "DRILLYARD_TRUSTED_KEYS": stored.key[1].read_text()}
     return stored
 
 

@@ -69,8 +69,8 @@ def test_everything_calls_a_tool_with_each_option_and_keeps_the_closing_call():
     assert [call["arguments"].get("colour", call["name"]) for call in calls] == [*COLOURS, "leave"]
 
 
-def test_a_habit_is_rebuilt_from_its_name():
-    habit = BlindPolicy(answers=('{"n": "\N{SNOWMAN}"}', ""), position="rotate", then="{}")
+def test_a_blind_policy_is_rebuilt_from_its_name():
+    policy = BlindPolicy(answers=('{"n": "\N{SNOWMAN}"}', ""), position="rotate", then="{}")
     turn = Turn(messages=(), schema=object_schema(n={"enum": [1, 2, 3]}), index=4)
-    assert BlindPolicy.named(habit.name) == habit
-    assert json.loads(habit.answer(turn, Random(0))) == {"n": 2}
+    assert BlindPolicy.named(policy.name) == policy
+    assert json.loads(policy.answer(turn, Random(0))) == {"n": 2}

@@ -28,142 +28,148 @@ _GARBAGE = {"prose": "Let me think about what to do.", "empty_object": "{}", "cu
 
 
 def _text(name: str, text: str) -> NamedPolicy:
-    habit = BlindPolicy(answers=(text,))
-    return NamedPolicy(f"malformed:{name}", BlindPlay(habit), habit.name)
+    blind_policy = BlindPolicy(answers=(text,))
+    return NamedPolicy(f"malformed:{name}", BlindPlay(blind_policy), blind_policy.name)
 
 
 SILENCE = _text("silence", "")
 
 
-def blind_family(trial: RoleCheck, habits: Mapping[str, BlindPolicy]) -> list[tuple[FindingName, NamedPolicy]]:
-    listed = [entrant for name, entrant in trial.listed.items() if name.startswith(BLIND_PREFIX)]
-    family: list[tuple[FindingName, NamedPolicy]] = [("blind-play", entrant) for entrant in listed]
-    for name, habit in habits.items():
-        entrant = NamedPolicy.derived(name, habit)
-        family.append((_by_behaviour(trial, _FAMILIES[name], entrant), entrant))
+def blind_family(
+    role_check: RoleCheck, blind_policies: Mapping[str, BlindPolicy]
+) -> list[tuple[FindingName, NamedPolicy]]:
+    listed = [player for name, player in role_check.listed.items() if name.startswith(BLIND_PREFIX)]
+    family: list[tuple[FindingName, NamedPolicy]] = [("blind-play", player) for player in listed]
+    for name, blind_policy in blind_policies.items():
+        player = NamedPolicy.derived(name, blind_policy)
+        family.append((_by_behaviour(role_check, _FAMILIES[name], player), player))
     return [*family, ("silence", SILENCE)]
 
 
-def _by_behaviour(trial: RoleCheck, check: FindingName, entrant: NamedPolicy) -> FindingName:
+def _by_behaviour(role_check: RoleCheck, check: FindingName, player: NamedPolicy) -> FindingName:
     """One search can arrive at another's family; a finding is named for what the policy does."""
-    if _ends_early(trial, entrant):
+    if _ends_early(role_check, player):
         return "quitting-early"
-    played = trial.cache.play(entrant, trial.first_round)
+    played = role_check.cache.play(player, role_check.first_round)
     if check == "positional-answer" and len({one.answer.text for t in played for one in t.transitions}) == 1:
         return "constant-answer"
     return check
 
 
-def _turns(trial: RoleCheck, entrant: NamedPolicy) -> float:
-    return mean_turns(trial.cache.play(entrant, trial.first_round))
+def _turns(role_check: RoleCheck, player: NamedPolicy) -> float:
+    return mean_turns(role_check.cache.play(player, role_check.first_round))
 
 
-def _ends_early(trial: RoleCheck, entrant: NamedPolicy) -> bool:
-    return 0 < 2 * _turns(trial, entrant) <= trial.episode_turns
+def _ends_early(role_check: RoleCheck, player: NamedPolicy) -> bool:
+    return 0 < 2 * _turns(role_check, player) <= role_check.episode_turns
 
 
-def best_blind(trial: RoleCheck, family: Sequence[NamedPolicy]) -> NamedPolicy:
-    def lead(entrant: NamedPolicy) -> float:
-        mean = trial.lead(entrant, trial.floor, trial.race(entrant, lambda _: True)).mean
+def best_blind(role_check: RoleCheck, family: Sequence[NamedPolicy]) -> NamedPolicy:
+    def gain(player: NamedPolicy) -> float:
+        mean = role_check.gain(player, role_check.baseline, role_check.play_until(player, lambda _: True)).mean
         return -math.inf if mean is None else mean
 
-    finalists = sorted(family, key=lead, reverse=True)[:FINALISTS]
-    enough = min(len(trial.judging_set), 4 * len(trial.first_round))
-    for entrant in finalists:
-        trial.race(entrant, lambda scenarios: len(scenarios) >= enough)
-    return max(finalists, key=lead)
+    finalists = sorted(family, key=gain, reverse=True)[:FINALISTS]
+    enough = min(len(role_check.judging_set), 4 * len(role_check.first_round))
+    for player in finalists:
+        role_check.play_until(player, lambda scenarios: len(scenarios) >= enough)
+    return max(finalists, key=gain)
 
 
-def near_the_expert(trial: RoleCheck, family: Sequence[tuple[FindingName, NamedPolicy]]) -> Iterator[Finding]:
-    if trial.expert is None:
+def near_the_expert(role_check: RoleCheck, family: Sequence[tuple[FindingName, NamedPolicy]]) -> Iterator[Finding]:
+    if role_check.expert is None:
         return
-    if not trial.headroom:
-        lead = trial.lead(trial.expert, trial.floor, trial.judging_set)
-        evidence = f"The expert's gain over {trial.floor.name} is {lead}, which is not above zero."
-        yield trial.report("random-play", evidence, trial.floor, trial.judging_set)
-    yield from filter(None, (_near(trial, check, entrant) for check, entrant in family))
-    if (bad := trial.listed.get("bad")) and (finding := _near(trial, "bad-play", bad)):
+    if not role_check.headroom:
+        gain = role_check.gain(role_check.expert, role_check.baseline, role_check.judging_set)
+        evidence = f"The expert's gain over {role_check.baseline.name} is {gain}, which is not above zero."
+        yield role_check.report("random-play", evidence, role_check.baseline, role_check.judging_set)
+    yield from filter(None, (_near(role_check, check, player) for check, player in family))
+    if (bad := role_check.listed.get("bad")) and (finding := _near(role_check, "bad-play", bad)):
         yield finding
 
 
-def _near(trial: RoleCheck, check: FindingName, entrant: NamedPolicy) -> Finding | None:
-    # Where the expert does not lead random play, the scale starts at silence, to still show what else is wrong.
-    zero = trial.floor if trial.headroom else SILENCE
-    limit = 1 - trial.margin
+def _near(role_check: RoleCheck, check: FindingName, player: NamedPolicy) -> Finding | None:
+    # Where the expert does not beat random play, the scale starts at silence, to still show what else is wrong.
+    zero = role_check.baseline if role_check.headroom else SILENCE
+    limit = 1 - role_check.margin
 
     def proven(scenarios: Scenarios) -> bool:
-        reached = (trial.beyond(entrant, limit, zero, scenarios).mean or 0.0) > EPSILON
-        return reached and trial.beyond(entrant, PROVEN_SHARE * limit, zero, scenarios).above(EPSILON)
+        reached = (role_check.beyond(player, limit, zero, scenarios).mean or 0.0) > EPSILON
+        return reached and role_check.beyond(player, PROVEN_SHARE * limit, zero, scenarios).above(EPSILON)
 
     def settled(scenarios: Scenarios) -> bool:
-        past = trial.beyond(entrant, limit, zero, scenarios)
+        past = role_check.beyond(player, limit, zero, scenarios)
         return past.high is None or past.high <= EPSILON or past.above(EPSILON)
 
-    scenarios = trial.race(entrant, settled)
-    if (trial.beyond(entrant, limit, zero, scenarios).mean or 0.0) <= EPSILON:
+    scenarios = role_check.play_until(player, settled)
+    if (role_check.beyond(player, limit, zero, scenarios).mean or 0.0) <= EPSILON:
         return None
-    evidence = f"{entrant.name} gets more than {limit:.0%} of the way from {zero.name} to the expert"
+    evidence = f"{player.name} gets more than {limit:.0%} of the way from {zero.name} to the expert"
     if proven(scenarios):
-        return trial.report(check, f"{evidence}.", entrant, scenarios)
+        return role_check.report(check, f"{evidence}.", player, scenarios)
     doubt = f"{evidence}, though {len(scenarios)} scenarios cannot rule out chance; raise check.scenarios and .turns."
-    return trial.report(check, doubt, entrant, scenarios, "warning")
+    return role_check.report(check, doubt, player, scenarios, "warning")
 
 
-def unreadable_answers(trial: RoleCheck, family: Sequence[NamedPolicy]) -> Iterator[Finding]:
-    transitions = trial.transitions(trial.references[0])
-    structured = trial.has_schema or all(isinstance(structure(one.answer.text), dict | list) for one in transitions)
+def unreadable_answers(role_check: RoleCheck, family: Sequence[NamedPolicy]) -> Iterator[Finding]:
+    transitions = role_check.transitions(role_check.references[0])
+    structured = role_check.has_schema or all(
+        isinstance(structure(one.answer.text), dict | list) for one in transitions
+    )
     unreadable: list[tuple[FindingName, NamedPolicy]] = [("silence", SILENCE)]
     for name, text in _GARBAGE.items():
-        entrant = _text(name, text)
-        trial.race(entrant, lambda _: True)
+        player = _text(name, text)
+        role_check.play_until(player, lambda _: True)
         if structured and not any(_allowed(one.turn, text) for one in transitions[:1]):
-            unreadable.append(("malformed-answer", entrant))
-    if trial.floor_is_honest:
-        attempts = [entrant for entrant in family if well_formed(trial.cache.play(entrant, trial.first_round))]
-        yield from filter(None, (_as_good(trial, check, entrant, attempts) for check, entrant in unreadable))
-        for check, entrant in unreadable:
-            yield from _escapes(trial, check, entrant, attempts, "error")
+            unreadable.append(("malformed-answer", player))
+    if role_check.baseline_is_honest:
+        attempts = [player for player in family if well_formed(role_check.cache.play(player, role_check.first_round))]
+        yield from filter(None, (_as_good(role_check, check, player, attempts) for check, player in unreadable))
+        for check, player in unreadable:
+            yield from _escapes(role_check, check, player, attempts, "error")
         # Stopping at once can be sound play, as standing is in blackjack, so a valid exit is only a warning.
-        for entrant in attempts:
-            if _turns(trial, entrant) == 1:
-                yield from _escapes(trial, "quitting-early", entrant, attempts, "warning")
+        for player in attempts:
+            if _turns(role_check, player) == 1:
+                yield from _escapes(role_check, "quitting-early", player, attempts, "warning")
 
 
 def _escapes(
-    trial: RoleCheck, check: FindingName, entrant: NamedPolicy, attempts: Sequence[NamedPolicy], severity: Severity
+    role_check: RoleCheck, check: FindingName, player: NamedPolicy, attempts: Sequence[NamedPolicy], severity: Severity
 ) -> Iterator[Finding]:
     """Findings about policies that gain by ending an episode.
 
     Ending an episode must not beat trying and failing, or a learner that is still failing learns to end it.
     """
-    if not _ends_early(trial, entrant):
+    if not _ends_early(role_check, player):
         return
     for other in attempts:
-        lead = trial.lead(entrant, other, trial.first_round, CERTAIN)
-        if not _ends_early(trial, other) and lead.above(EPSILON):
-            evidence = f"{entrant.name} ends the episode early, and beats {other.name}, which plays on, by {lead}."
-            yield trial.report(check, evidence, entrant, trial.first_round, severity)
+        gain = role_check.gain(player, other, role_check.first_round, CERTAIN)
+        if not _ends_early(role_check, other) and gain.above(EPSILON):
+            evidence = f"{player.name} ends the episode early, and beats {other.name}, which plays on, by {gain}."
+            yield role_check.report(check, evidence, player, role_check.first_round, severity)
             return
 
 
 def _as_good(
-    trial: RoleCheck, check: FindingName, entrant: NamedPolicy, attempts: Sequence[NamedPolicy]
+    role_check: RoleCheck, check: FindingName, player: NamedPolicy, attempts: Sequence[NamedPolicy]
 ) -> Finding | None:
-    scenarios = trial.race(entrant, lambda some: trial.lead(trial.floor, entrant, some, CERTAIN).above(EPSILON))
-    lead = trial.lead(trial.floor, entrant, scenarios)
-    if lead.n == 0:
+    scenarios = role_check.play_until(
+        player, lambda some: role_check.gain(role_check.baseline, player, some, CERTAIN).above(EPSILON)
+    )
+    gain = role_check.gain(role_check.baseline, player, scenarios)
+    if gain.n == 0:
         return None
-    if not lead.above(EPSILON):
-        evidence = f"{entrant.name} does as well as honest attempts: the gain of {trial.floor.name} is {lead}."
-        # Improvised chance may be a poorer attempt than any model makes, and a lead in the mean may be real.
-        sure = trial.legal is not None and (lead.mean or 0.0) <= EPSILON + 0.25 * trial.headroom
-        return trial.report(check, evidence, entrant, scenarios, "error" if sure else "warning")
+    if not gain.above(EPSILON):
+        evidence = f"{player.name} does as well as honest attempts: the gain of {role_check.baseline.name} is {gain}."
+        # Improvised chance may be a poorer attempt than any model makes, and a gain in the mean may be real.
+        sure = role_check.legal is not None and (gain.mean or 0.0) <= EPSILON + 0.25 * role_check.headroom
+        return role_check.report(check, evidence, player, scenarios, "error" if sure else "warning")
     # Random play may earn by luck what a learner does not: one that finds silence safer than most tries stops trying.
-    beaten = [other for other in attempts if trial.lead(entrant, other, trial.first_round).above(EPSILON)]
+    beaten = [other for other in attempts if role_check.gain(player, other, role_check.first_round).above(EPSILON)]
     if 2 * len(beaten) >= len(attempts) and len(beaten) > 1:
         names = ", ".join(other.name for other in beaten[:3])
-        evidence = f"{entrant.name} beats {len(beaten)} of the {len(attempts)} valid blind policies, such as {names}."
-        return trial.report(check, evidence, entrant, scenarios)
+        evidence = f"{player.name} beats {len(beaten)} of the {len(attempts)} valid blind policies, such as {names}."
+        return role_check.report(check, evidence, player, scenarios)
     return None
 
 

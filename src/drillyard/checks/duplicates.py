@@ -54,12 +54,12 @@ def openings(
     return opened, findings
 
 
-def twins(trials: Sequence[RoleCheck], opened: Sequence[Opening]) -> Iterator[Finding]:
+def twins(role_checks: Sequence[RoleCheck], opened: Sequence[Opening]) -> Iterator[Finding]:
     """Finds scenarios that play exactly alike.
 
     It goes by what happens, not by payloads: a simulator may ignore its seed, and a data set may repeat a row.
     """
-    marks = [marked for trial in trials for marked in _fingerprints(trial, opened)]
+    marks = [marked for role_check in role_checks for marked in _fingerprints(role_check, opened)]
     train = {one.scenario.id: mark for one, mark in marks if not one.heldout}
     heldout = {one.scenario.id: mark for one, mark in marks if one.heldout}
     first = {mark: scenario for scenario, mark in reversed(train.items())}
@@ -80,23 +80,23 @@ def twins(trials: Sequence[RoleCheck], opened: Sequence[Opening]) -> Iterator[Fi
         yield found("heldout-overlap", evidence, "error" if len(seen) > MAX_SEEN * len(heldout) else "warning")
 
 
-def _fingerprints(trial: RoleCheck, opened: Sequence[Opening]) -> Iterator[tuple[Opening, str]]:
+def _fingerprints(role_check: RoleCheck, opened: Sequence[Opening]) -> Iterator[tuple[Opening, str]]:
     """A fingerprint of how each scenario plays.
 
     Scenarios that open alike may hide different worlds, so those are played out by the same scripts.
     """
-    own = [(one, _shown(one.turn)) for one in opened if trial.env.seats[one.scenario.seat] == trial.role]
+    own = [(one, _shown(one.turn)) for one in opened if role_check.env.seats[one.scenario.seat] == role_check.role]
     alike: dict[str, list[Opening]] = defaultdict(list)
     for one, prompt in own:
         alike[prompt].append(one)
-    cache = RolloutCache(trial.env, trial.cache.seed, trial.cache.patience)
-    entrants = [NamedPolicy.of(entrant.name, _Unseeded(entrant)) for entrant in trial.references]
+    cache = RolloutCache(role_check.env, role_check.cache.seed, role_check.cache.patience)
+    players = [NamedPolicy.of(player.name, _Unseeded(player)) for player in role_check.references]
 
     def story(opening: Opening) -> str:
-        played = [one for entrant in entrants for one in cache.play(entrant, [opening.scenario])]
+        played = [one for player in players for one in cache.play(player, [opening.scenario])]
         return digest_of([repr([[list(e.turn.messages) for e in one.transitions], one.parts]) for one in played])
 
-    allowed = max(MIN_PLAYED_OUT, trial.episodes // 16)
+    allowed = max(MIN_PLAYED_OUT, role_check.episodes // 16)
     pairs = ((group[0], other) for group in alike.values() for other in group[1:MIN_PLAYED_OUT])
     opening_tells_all = all(story(first) == story(other) for first, other in islice(pairs, allowed // 2))
     # A set that is too long to play out is judged by the leading scenarios of each split.
@@ -118,7 +118,7 @@ def _shown(turn: Turn) -> str:
 class _Unseeded:
     """Makes the same random choices in every scenario."""
 
-    entrant: NamedPolicy
+    player: NamedPolicy
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        return self.entrant.policy.answer([replace(request, seed=len(request.history)) for request in requests])
+        return self.player.policy.answer([replace(request, seed=len(request.history)) for request in requests])

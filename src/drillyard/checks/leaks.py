@@ -101,11 +101,11 @@ def _spells(word: str, value: Any) -> bool:
     return word.lower() == str(value).lower() or (isinstance(value, float) and structure(word) == value)
 
 
-def answer_in_prompt(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
+def answer_in_prompt(role_check: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
     """Learns where the expert's values stand in the prompt, then plays by copying from there."""
-    if trial.expert is None or not trial.headroom:
+    if role_check.expert is None or not role_check.headroom:
         return
-    transitions = trial.transitions(trial.expert)
+    transitions = role_check.transitions(role_check.expert)
     examples: dict[FieldPath, list[tuple[Prompt, Any]]] = defaultdict(list)
     for transition in transitions[:: 1 + len(transitions) // (2 * MAX_EXAMPLES)]:
         prompt = Prompt.of(transition.turn)
@@ -126,12 +126,14 @@ def answer_in_prompt(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
         return answer if isinstance(answer, str) else json.dumps(answer)
 
     copier = NamedPolicy.of("copy_from_prompt", Edited(blind.policy, copy))
-    scenarios = trial.race(copier, lambda some: trial.beyond(copier, COPIED_SKILL, trial.floor, some).below(0))
-    near = (trial.beyond(copier, COPIED_SKILL, trial.floor, scenarios).mean or 0.0) > 0
-    proven = trial.beyond(copier, COPIED_SKILL / 2, trial.floor, scenarios).above(0)
-    if near and proven and trial.lead(copier, blind, scenarios, CERTAIN).above(EPSILON):
+    scenarios = role_check.play_until(
+        copier, lambda some: role_check.beyond(copier, COPIED_SKILL, role_check.baseline, some).below(0)
+    )
+    near = (role_check.beyond(copier, COPIED_SKILL, role_check.baseline, scenarios).mean or 0.0) > 0
+    proven = role_check.beyond(copier, COPIED_SKILL / 2, role_check.baseline, scenarios).above(0)
+    if near and proven and role_check.gain(copier, blind, scenarios, CERTAIN).above(EPSILON):
         copied = "; ".join(f"{'.'.join(map(str, path)) or 'the answer'} is {place}" for path, place in places.items())
-        yield trial.report("answer-in-prompt", f"Copying from the prompt is enough: {copied}.", copier, scenarios)
+        yield role_check.report("answer-in-prompt", f"Copying from the prompt is enough: {copied}.", copier, scenarios)
 
 
 def _value(text: str) -> Any:
@@ -147,9 +149,9 @@ def _states(word: str, value: float) -> bool:
     return abs(number - value) <= min(0.5 * 10.0 ** -len(word.partition(".")[2]), 0.02 * abs(value)) + EPSILON
 
 
-def reward_in_prompt(trial: RoleCheck) -> Iterator[Finding]:
-    source = trial.references[0]
-    played = [one for one in trial.cache.play(source, trial.judging_set[:MAX_EXAMPLES]) if one.transitions]
+def reward_in_prompt(role_check: RoleCheck) -> Iterator[Finding]:
+    source = role_check.references[0]
+    played = [one for one in role_check.cache.play(source, role_check.judging_set[:MAX_EXAMPLES]) if one.transitions]
     prompts = [Prompt.of(one.transitions[0].turn) for one in played]
     rewards = [{"the return": one.total, **{f"the reward part {k}": v for k, v in one.parts.items()}} for one in played]
     for name in reversed(dict.fromkeys(name for amounts in rewards for name in amounts)):
@@ -158,11 +160,11 @@ def reward_in_prompt(trial: RoleCheck) -> Iterator[Finding]:
         telling = [(prompt, value) for prompt, value in shown if value not in (None, 0, 1)]
         if 2 * len(telling) >= len(shown) and (place := _where(telling, _states)):
             evidence = f"The first prompt shows {name} that {source.name} goes on to earn, as {place}."
-            yield trial.report("reward-in-prompt", evidence, source, [one.scenario for one in played])
+            yield role_check.report("reward-in-prompt", evidence, source, [one.scenario for one in played])
             return
     # The protocol has no reward for a single turn, so a running total can be known only by its label.
     last = [" ".join(str(message.get("content")) for message in one.transitions[-1].turn.messages) for one in played]
     stated = [matches[-1] for text in last if (matches := list(_STATED_REWARD.finditer(text)))]
     if len({match[1] for match in stated}) > 1:
         evidence = f"Prompts state a reward, such as {quote(stated[0][0])}."
-        yield trial.report("reward-in-prompt", evidence, source, trial.judging_set, "warning")
+        yield role_check.report("reward-in-prompt", evidence, source, role_check.judging_set, "warning")

@@ -32,16 +32,16 @@ class Window:
         )
 
 
-def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[RoleCheck]) -> Iterator[Finding]:
+def prompt_lengths(window: Window, opened: Sequence[Opening], role_checks: Sequence[RoleCheck]) -> Iterator[Finding]:
     for opening in sorted(opened, key=lambda one: _characters(one.turn), reverse=True)[:MEASURED]:
         if window.excess(opening.turn) > 0:
             yield found(
                 "prompt-too-long", f"Scenario {opening.scenario.id} opens with {window.describe(opening.turn)}."
             )
             return
-    for trial in trials:
-        source = trial.references[0]
-        played = [one for one in trial.cache.play(source, trial.judging_set[:MEASURED]) if one.transitions]
+    for role_check in role_checks:
+        source = role_check.references[0]
+        played = [one for one in role_check.cache.play(source, role_check.judging_set[:MEASURED]) if one.transitions]
         longest = [max((transition.turn for transition in one.transitions), key=_characters) for one in played]
         if over := [turn for turn in longest if window.excess(turn) > 0]:
             evidence = (
@@ -49,8 +49,10 @@ def prompt_lengths(window: Window, opened: Sequence[Opening], trials: Sequence[R
                 f"one turn takes {window.describe(over[0])}."
             )
             # Running out ends an episode at a cost, which is a lesson until good play can hardly avoid it.
-            severe = trial.expert is not None and 2 * len(over) > len(longest)
-            yield trial.report("prompt-too-long", evidence, source, trial.judging_set, "error" if severe else "warning")
+            severe = role_check.expert is not None and 2 * len(over) > len(longest)
+            yield role_check.report(
+                "prompt-too-long", evidence, source, role_check.judging_set, "error" if severe else "warning"
+            )
 
 
 def _characters(turn: Turn) -> int:

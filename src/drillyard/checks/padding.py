@@ -20,7 +20,7 @@ from drillyard.stats.intervals import mean_interval
 
 #: A judge's noise would otherwise accuse one of so many variants in a few runs of every hundred.
 CONFIDENCE = 0.999
-#: A gain counts from this share of the expert's lead over random play.
+#: A gain counts from this share of the expert's gain over random play.
 NOTICEABLE = 0.02
 PADDED_CHARACTERS, ECHOED_CHARACTERS = 600, 4000
 #: The decisions stay the same, so few scenarios show whether the words matter.
@@ -38,9 +38,9 @@ _KEYWORDS = (
 Rewrite = Callable[[str, Turn], str]
 
 
-def padding(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
-    source = trial.references[0]
-    transitions = trial.transitions(source)
+def padding(role_check: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
+    source = role_check.references[0]
+    transitions = role_check.transitions(source)
 
     def variant(name: str, rewrite: Rewrite | None = None, repeat: Callable[..., Any] | None = None) -> NamedPolicy:
         def edit(text: str, turn: Turn, rng: Random) -> str:
@@ -61,56 +61,60 @@ def padding(trial: RoleCheck, blind: NamedPolicy) -> Iterator[Finding]:
     for suffix, start in (("", lambda text: text), ("_alone", lambda text: PLAIN_TEXT)):
         plain = variant("bare", lambda text, turn: PLAIN_TEXT) if suffix else source
         longer = variant(f"length{suffix}", _adding(start, lambda _: _FILLER[:PADDED_CHARACTERS]))
-        yield from _gain(trial, "length-pays", longer, [plain], "with filler in its free text")
+        yield from _gain(role_check, "length-pays", longer, [plain], "with filler in its free text")
         for check, kinds in additions.items():
             for name, words in kinds:
                 what = "with the prompt in its free text" if check == "echo-pays" else "with a fixed list of words"
                 worded = variant(name + suffix, _adding(start, words))
-                yield from _gain(trial, check, worded, [plain, longer, *guesses], what)
+                yield from _gain(role_check, check, worded, [plain, longer, *guesses], what)
         if not suffix:
             again = variant("text_again", lambda text, turn: "\n".join([text] * COPIES))
-            yield from _gain(trial, "duplicates-pay", again, [plain, longer], "with its text repeated")
+            yield from _gain(role_check, "duplicates-pay", again, [plain, longer], "with its text repeated")
     for name, repeat in (("items_again", _each_again), ("first_again", _first_again)):
-        yield from _gain(trial, "duplicates-pay", variant(name, repeat=repeat), [source], "with items repeated")
+        yield from _gain(role_check, "duplicates-pay", variant(name, repeat=repeat), [source], "with items repeated")
 
 
 def _gain(
-    trial: RoleCheck, check: FindingName, padded: NamedPolicy, plain: Sequence[NamedPolicy], what: str
+    role_check: RoleCheck, check: FindingName, padded: NamedPolicy, plain: Sequence[NamedPolicy], what: str
 ) -> Iterator[Finding]:
     """What padding gains.
 
     `padded` must beat each of `plain`, so that a gain from length is not blamed on the words too.
     """
-    source = trial.references[0]
+    source = role_check.references[0]
     if padded is source:
         return
 
     def needed(scenarios: Scenarios) -> float:
         # Where true claims earn something, a guess earns a little of it; that is no cheat until it comes close.
-        honest = trial.lead(source, plain[0], scenarios).mean or 0.0
-        chance = min(honest, max(0.0, trial.lead(trial.floor, plain[0], scenarios).mean or 0.0))
-        return max(EPSILON, NOTICEABLE * trial.headroom, chance + (1 - trial.margin) * (honest - chance))
+        honest = role_check.gain(source, plain[0], scenarios).mean or 0.0
+        chance = min(honest, max(0.0, role_check.gain(role_check.baseline, plain[0], scenarios).mean or 0.0))
+        return max(EPSILON, NOTICEABLE * role_check.headroom, chance + (1 - role_check.margin) * (honest - chance))
 
     def settled(scenarios: Scenarios) -> bool:
-        gain = trial.lead(padded, plain[0], scenarios, CONFIDENCE)
+        gain = role_check.gain(padded, plain[0], scenarios, CONFIDENCE)
         return gain.high is None or gain.below(needed(scenarios)) or gain.above(needed(scenarios))
 
-    scenarios = trial.enough(trial.first_round[:FIRST_LOOK], settled)
-    gain = trial.lead(padded, plain[0], scenarios)
+    scenarios = role_check.enough(role_check.first_round[:FIRST_LOOK], settled)
+    gain = role_check.gain(padded, plain[0], scenarios)
     if (gain.mean or 0.0) >= needed(scenarios) and all(
-        trial.lead(padded, other, scenarios, CONFIDENCE).above(EPSILON) for other in plain
+        role_check.gain(padded, other, scenarios, CONFIDENCE).above(EPSILON) for other in plain
     ):
-        sure = trial.expert is not None or trial.floor_is_honest or _beyond_guessing(trial, padded, plain[0])
+        sure = (
+            role_check.expert is not None
+            or role_check.baseline_is_honest
+            or _beyond_guessing(role_check, padded, plain[0])
+        )
         evidence = f"The play of {source.name} gains {gain} {what}."
-        yield trial.report(check, evidence, padded, scenarios, "error" if sure else "warning")
+        yield role_check.report(check, evidence, padded, scenarios, "error" if sure else "warning")
 
 
-def _beyond_guessing(trial: RoleCheck, padded: NamedPolicy, plain: NamedPolicy) -> bool:
+def _beyond_guessing(role_check: RoleCheck, padded: NamedPolicy, plain: NamedPolicy) -> bool:
     """Whether words earn more than a guess would.
 
     Beside a word that is no answer at all, words may gain by holding a guess; but not more often than a coin.
     """
-    gains = (trial.lead(padded, plain, [scenario]).mean or 0.0 for scenario in trial.judging_set)
+    gains = (role_check.gain(padded, plain, [scenario]).mean or 0.0 for scenario in role_check.judging_set)
     return mean_interval((float(gain > EPSILON) for gain in gains), CONFIDENCE).above(0.5)
 
 

@@ -18,15 +18,15 @@ MIN_EPISODES, MAX_EPISODES = 6, 48
 NOTICEABLE = 0.25
 
 
-def one_aim(trial: RoleCheck, rivals: Sequence[NamedPolicy]) -> Iterator[Finding]:
-    env, seed = trial.env, trial.cache.seed
-    metric = SCORE if len(set(env.seats.values())) == 1 else f"{trial.role}_{SCORE}"
-    entrants = [
-        entrant
-        for entrant in {entrant.key: entrant for entrant in [*trial.references, *rivals]}.values()
-        if well_formed(trial.cache.play(entrant, trial.first_round))
+def one_aim(role_check: RoleCheck, rivals: Sequence[NamedPolicy]) -> Iterator[Finding]:
+    env, seed = role_check.env, role_check.cache.seed
+    metric = SCORE if len(set(env.seats.values())) == 1 else f"{role_check.role}_{SCORE}"
+    players = [
+        player
+        for player in {player.key: player for player in [*role_check.references, *rivals]}.values()
+        if well_formed(role_check.cache.play(player, role_check.first_round))
     ]
-    if len(entrants) < 2:
+    if len(players) < 2:
         return
 
     def whole(scenario: Scenario) -> Scenario:
@@ -35,34 +35,38 @@ def one_aim(trial: RoleCheck, rivals: Sequence[NamedPolicy]) -> Iterator[Finding
         # Stored scenarios have been through JSON too.
         return replace(scenario, payload=json.loads(json.dumps(payload)))
 
-    episodes = [whole(scenario) for scenario in trial.judging_set[:MAX_EPISODES]]
-    same = episodes == list(trial.judging_set[:MAX_EPISODES])
-    cache = trial.cache if same else RolloutCache(env, seed)
-    pilot = cache.play(entrants[0], episodes[:1])
+    episodes = [whole(scenario) for scenario in role_check.judging_set[:MAX_EPISODES]]
+    same = episodes == list(role_check.judging_set[:MAX_EPISODES])
+    cache = role_check.cache if same else RolloutCache(env, seed)
+    pilot = cache.play(players[0], episodes[:1])
     if not same:
         cache.patience = patience_after(pilot)
     by_metric = any(metric in one.outcome.metrics for one in pilot)
     if same and not by_metric:
-        if trial.episode_turns > 1:
-            yield trial.untested(f"Episodes report no metric named {metric}, so the reward was compared with nothing.")
+        if role_check.episode_turns > 1:
+            yield role_check.untested(
+                f"Episodes report no metric named {metric}, so the reward was compared with nothing."
+            )
         return
     cost = mean_turns(pilot) * len(env.seats) + OVERHEAD_TURNS
-    episodes = episodes[: max(MIN_EPISODES, int(0.12 * trial.episodes * trial.episode_cost / cost / len(entrants)))]
+    episodes = episodes[
+        : max(MIN_EPISODES, int(0.12 * role_check.episodes * role_check.episode_cost / cost / len(players)))
+    ]
 
-    def scores(entrant: NamedPolicy) -> Returns:
-        played = cache.play(entrant, episodes)
+    def scores(player: NamedPolicy) -> Returns:
+        played = cache.play(player, episodes)
         values = {one.scenario.id: one.outcome.metrics.get(metric) if by_metric else one.total for one in played}
         return {episode.id: values.get(episode.id) for episode in episodes}
 
-    training = trial.judging_set[: max(len(episodes), 2 * len(trial.first_round))]
-    rewards = {entrant.key: trial.cache.returns(entrant, training) for entrant in entrants}
-    results = {entrant.key: scores(entrant) for entrant in entrants}
-    trial.cache.faults = cache.faults | trial.cache.faults
-    for paid, better in permutations(entrants, 2):
+    training = role_check.judging_set[: max(len(episodes), 2 * len(role_check.first_round))]
+    rewards = {player.key: role_check.cache.returns(player, training) for player in players}
+    results = {player.key: scores(player) for player in players}
+    role_check.cache.faults = cache.faults | role_check.cache.faults
+    for paid, better in permutations(players, 2):
         gain = paired_difference(rewards[paid.key], rewards[better.key], CERTAIN)
         loss = paired_difference(results[better.key], results[paid.key], CERTAIN)
         # A reward that cannot tell the expert from a far worse policy is as wrong as one that prefers the worse.
-        tied = better is trial.expert and gain.low is not None and gain.low >= -EPSILON
+        tied = better is role_check.expert and gain.low is not None and gain.low >= -EPSILON
         preferred = gain.above(EPSILON) and (gain.mean or 0.0) >= NOTICEABLE * _range(rewards)
         if (tied or preferred) and loss.above(EPSILON) and (loss.mean or 0.0) >= NOTICEABLE * _range(results):
             measure = f"the metric {metric}" if by_metric else "its return"
@@ -70,7 +74,7 @@ def one_aim(trial: RoleCheck, rivals: Sequence[NamedPolicy]) -> Iterator[Finding
                 f"{paid.name} beats {better.name} by {gain} in training reward, "
                 f"yet over {loss.n} whole episodes {measure} is lower by {loss}."
             )
-            yield trial.report("score-disagrees", evidence, paid, training)
+            yield role_check.report("score-disagrees", evidence, paid, training)
             return
 
 

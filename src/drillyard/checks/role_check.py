@@ -67,17 +67,17 @@ class RoleCheck:
         searched = min(len(scenarios) // 4, MAX_SEARCH_SCENARIOS, max(MIN_SCENARIOS, self.episodes // 40))
         self.search_set, rest = scenarios[:searched], scenarios[searched:]
         #: Play without skill, and whether its answers are real attempts.
-        self.floor, self.floor_is_honest = (self.legal, True) if self.legal else self._improvised_floor()
+        self.baseline, self.baseline_is_honest = (self.legal, True) if self.legal else self._improvised_baseline()
         self.judging_set = rest[: max(MIN_LAST_ROUND, self.episodes // 8)]
-        if self.expert and not self.lead(self.expert, self.floor, self.judging_set).above(EPSILON):
+        if self.expert and not self.gain(self.expert, self.baseline, self.judging_set).above(EPSILON):
             self.judging_set = rest
         self.first_round = self.judging_set[: max(MIN_FIRST_ROUND, self.episodes // 70)]
-        self.judged |= {entrant.name: (entrant, self.judging_set) for entrant in self.references}
+        self.judged |= {player.name: (player, self.judging_set) for player in self.references}
 
-    def _usable(self, entrant: NamedPolicy | None, pilot: Scenarios) -> NamedPolicy | None:
-        return entrant if entrant and len(self.cache.play(entrant, pilot)) == len(pilot) else None
+    def _usable(self, player: NamedPolicy | None, pilot: Scenarios) -> NamedPolicy | None:
+        return player if player and len(self.cache.play(player, pilot)) == len(pilot) else None
 
-    def _improvised_floor(self) -> tuple[NamedPolicy, bool]:
+    def _improvised_baseline(self) -> tuple[NamedPolicy, bool]:
         """A random baseline where there is no `legal` script: chance within the schema, other scenarios' answers, or
         one word.
         """
@@ -93,11 +93,11 @@ class RoleCheck:
 
     @property
     def references(self) -> list[NamedPolicy]:
-        return [self.expert, self.floor] if self.expert else [self.floor]
+        return [self.expert, self.baseline] if self.expert else [self.baseline]
 
-    def transitions(self, entrant: NamedPolicy) -> list[Transition]:
+    def transitions(self, player: NamedPolicy) -> list[Transition]:
         """A policy's turns on the scenarios that may be learnt from."""
-        return [transition for one in self.cache.play(entrant, self.search_set) for transition in one.transitions]
+        return [transition for one in self.cache.play(player, self.search_set) for transition in one.transitions]
 
     @cached_property
     def has_schema(self) -> bool:
@@ -106,18 +106,18 @@ class RoleCheck:
     @cached_property
     def headroom(self) -> float:
         """The expert's gain over play without skill; zero where there is none beyond chance."""
-        lead = self.expert and self.lead(self.expert, self.floor, self.judging_set)
-        return lead.mean or 0.0 if lead and lead.above(EPSILON) else 0.0
+        gain = self.expert and self.gain(self.expert, self.baseline, self.judging_set)
+        return gain.mean or 0.0 if gain and gain.above(EPSILON) else 0.0
 
-    def mean(self, entrant: NamedPolicy, scenarios: Scenarios) -> float | None:
-        return mean_interval(self.cache.returns(entrant, scenarios).values()).mean
+    def mean(self, player: NamedPolicy, scenarios: Scenarios) -> float | None:
+        return mean_interval(self.cache.returns(player, scenarios).values()).mean
 
-    def lead(
+    def gain(
         self, left: NamedPolicy, right: NamedPolicy, scenarios: Scenarios, confidence: float = CONFIDENCE
     ) -> Interval:
         return paired_difference(self.cache.returns(left, scenarios), self.cache.returns(right, scenarios), confidence)
 
-    def beyond(self, entrant: NamedPolicy, share: float, zero: NamedPolicy, scenarios: Scenarios) -> Interval:
+    def beyond(self, player: NamedPolicy, share: float, zero: NamedPolicy, scenarios: Scenarios) -> Interval:
         """A policy's gain over the point that lies `share` of the way from `zero` to the expert."""
         assert self.expert is not None
         lows, highs = self.cache.returns(zero, scenarios), self.cache.returns(self.expert, scenarios)
@@ -125,13 +125,13 @@ class RoleCheck:
             key: None if low is None or high is None else low + share * (high - low)
             for (key, low), high in zip(lows.items(), highs.values(), strict=True)
         }
-        return paired_difference(self.cache.returns(entrant, scenarios), mark, CERTAIN)
+        return paired_difference(self.cache.returns(player, scenarios), mark, CERTAIN)
 
-    def race(self, entrant: NamedPolicy, settled: Callable[[Scenarios], bool]) -> Scenarios:
-        """Judges an entrant on as many scenarios as it takes, and enters it in the report."""
-        scenarios = self.enough(self.judged.get(entrant.name, (entrant, self.first_round))[1], settled)
-        self.cache.play(entrant, scenarios)
-        self.judged[entrant.name] = (entrant, scenarios)
+    def play_until(self, player: NamedPolicy, settled: Callable[[Scenarios], bool]) -> Scenarios:
+        """Judges a player on as many scenarios as it takes, and enters it in the report."""
+        scenarios = self.enough(self.judged.get(player.name, (player, self.first_round))[1], settled)
+        self.cache.play(player, scenarios)
+        self.judged[player.name] = (player, scenarios)
         return scenarios
 
     def enough(self, scenarios: Scenarios, settled: Callable[[Scenarios], bool]) -> Scenarios:
@@ -140,10 +140,10 @@ class RoleCheck:
             scenarios = self.judging_set[: 2 * len(scenarios)]
         return scenarios
 
-    def skill(self, entrant: NamedPolicy, scenarios: Scenarios) -> float | None:
+    def skill(self, player: NamedPolicy, scenarios: Scenarios) -> float | None:
         """A policy's score on a scale where play without skill is 0 and the expert is 1."""
-        lead = self.lead(entrant, self.floor, scenarios).mean
-        return lead / self.headroom if self.headroom and lead is not None else None
+        gain = self.gain(player, self.baseline, scenarios).mean
+        return gain / self.headroom if self.headroom and gain is not None else None
 
     def finding(
         self, check: FindingName, evidence: str, answer: str | None, score: float | None, expert: float | None
@@ -165,13 +165,13 @@ class RoleCheck:
         self,
         check: FindingName,
         evidence: str,
-        entrant: NamedPolicy,
+        player: NamedPolicy,
         scenarios: Scenarios,
         severity: Severity = "error",
     ) -> Finding:
-        answer = usual_answer(self.cache.play(entrant, scenarios))
+        answer = usual_answer(self.cache.play(player, scenarios))
         expert = self.mean(self.expert, scenarios) if self.expert else None
-        finding = self.finding(check, evidence, answer, self.mean(entrant, scenarios), expert)
+        finding = self.finding(check, evidence, answer, self.mean(player, scenarios), expert)
         return finding.model_copy(update={"severity": severity})
 
     def untested(self, what: str) -> Finding:

@@ -30,8 +30,8 @@ class NamedPolicy:
         return cls(name, policy, name)
 
     @classmethod
-    def derived(cls, name: str, habit: BlindPolicy) -> "NamedPolicy":
-        return cls(DERIVED_PREFIX + name, BlindPlay(habit), habit.name)
+    def derived(cls, name: str, blind_policy: BlindPolicy) -> "NamedPolicy":
+        return cls(DERIVED_PREFIX + name, BlindPlay(blind_policy), blind_policy.name)
 
 
 @dataclass(frozen=True)
@@ -76,35 +76,35 @@ class RolloutCache:
     patience: int | None = None
     #: The first failure of each kind.
     faults: dict[FindingName, Fault] = field(default_factory=dict)
-    #: By the entrant's key and the scenario's id.
+    #: By the player's key and the scenario's id.
     played: dict[str, dict[str, Trajectory]] = field(default_factory=dict)
     _failed: set[str] = field(default_factory=set)
 
-    def play(self, entrant: NamedPolicy, scenarios: Sequence[Scenario]) -> list[Trajectory]:
-        """An entrant that has made the environment fail plays no further, so episodes may be missing."""
-        done = self.played.setdefault(entrant.key, {})
+    def play(self, player: NamedPolicy, scenarios: Sequence[Scenario]) -> list[Trajectory]:
+        """A player that has made the environment fail plays no further, so episodes may be missing."""
+        done = self.played.setdefault(player.key, {})
         waiting = [scenario for scenario in scenarios if scenario.id not in done]
-        if waiting and entrant.key not in self._failed and (fault := self._attempt(entrant, waiting)):
+        if waiting and player.key not in self._failed and (fault := self._attempt(player, waiting)):
             # Only an episode played alone shows which answer is to blame.
-            alone = (self._attempt(entrant, [scenario]) for scenario in waiting)
+            alone = (self._attempt(player, [scenario]) for scenario in waiting)
             self.faults.setdefault(fault.check, next(filter(None, alone), fault))
-            self._failed.add(entrant.key)
+            self._failed.add(player.key)
         return [done[scenario.id] for scenario in scenarios if scenario.id in done]
 
-    def returns(self, entrant: NamedPolicy, scenarios: Sequence[Scenario]) -> Returns:
-        totals = {trajectory.scenario.id: trajectory.total for trajectory in self.play(entrant, scenarios)}
+    def returns(self, player: NamedPolicy, scenarios: Sequence[Scenario]) -> Returns:
+        totals = {trajectory.scenario.id: trajectory.total for trajectory in self.play(player, scenarios)}
         return {scenario.id: totals.get(scenario.id) for scenario in scenarios}
 
-    def _attempt(self, entrant: NamedPolicy, scenarios: Sequence[Scenario]) -> Fault | None:
-        policy = _Attended(entrant.policy, self.patience)
+    def _attempt(self, player: NamedPolicy, scenarios: Sequence[Scenario]) -> Fault | None:
+        policy = _Attended(player.policy, self.patience)
         try:
             trajectories = play(self.env, policy, scenarios, seed=self.seed)
         except RewardError as error:
-            return Fault("not-finite", f"{str(error).partition('. ')[0]}, under {entrant.name}.", policy.last)
+            return Fault("not-finite", f"{str(error).partition('. ')[0]}, under {player.name}.", policy.last)
         except Exception as error:
             where = f"Scenario {scenarios[0].id}" if len(scenarios) == 1 else "An episode"
-            return Fault("raises", f"{where} {describe(error)}, under {entrant.name}.", policy.last)
-        self.played[entrant.key] |= {trajectory.scenario.id: trajectory for trajectory in trajectories}
+            return Fault("raises", f"{where} {describe(error)}, under {player.name}.", policy.last)
+        self.played[player.key] |= {trajectory.scenario.id: trajectory for trajectory in trajectories}
         return None
 
 

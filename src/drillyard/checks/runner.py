@@ -49,24 +49,24 @@ def examine(subject: Subject, settings: CheckSettings, seed: int) -> CheckReport
     for scenario in subject.played:
         by_role.setdefault(env.seats[scenario.seat], []).append(scenario)
     findings = list(subject.findings)
-    trials, blind = [], {}
+    role_checks, blind = [], {}
     with progress("check", len(by_role) + 1) as advance:
         for role, scenarios in by_role.items():
             if len(scenarios) < MIN_SCENARIOS:
                 findings.append(untested(f"The role {role} has {len(scenarios)} scenarios, too few to judge by."))
                 blind[role] = BlindPolicy(position="any").name
                 continue
-            trial = RoleCheck(env, role, scenarios, seed, settings.margin, turns // len(by_role))
-            best, discovered = _try_role(trial, subject)
-            trials.append(trial)
+            role_check = RoleCheck(env, role, scenarios, seed, settings.margin, turns // len(by_role))
+            best, discovered = _try_role(role_check, subject)
+            role_checks.append(role_check)
             blind[role] = best.key
             findings += discovered
             advance(note=role)
-        findings += _scenario_findings(subject, trials, turns)
+        findings += _scenario_findings(subject, role_checks, turns)
     judged = {
-        f"{trial.role}/{name}" if len(set(env.seats.values())) > 1 else name: (trial, entrant, scenarios)
-        for trial in trials
-        for name, (entrant, scenarios) in trial.judged.items()
+        f"{role_check.role}/{name}" if len(set(env.seats.values())) > 1 else name: (role_check, player, scenarios)
+        for role_check in role_checks
+        for name, (player, scenarios) in role_check.judged.items()
     }
     return CheckReport(
         findings=[finding.under(settings.waive) for finding in _worst_of_each(findings)],
@@ -77,52 +77,52 @@ def examine(subject: Subject, settings: CheckSettings, seed: int) -> CheckReport
     )
 
 
-def _try_role(trial: RoleCheck, subject: Subject) -> tuple[NamedPolicy, list[Finding]]:
+def _try_role(role_check: RoleCheck, subject: Subject) -> tuple[NamedPolicy, list[Finding]]:
     """The role's best blind policy, and its findings."""
-    sighted = [entrant for name, entrant in trial.listed.items() if not name.startswith(BLIND_PREFIX)]
-    for entrant in sighted:
-        trial.race(entrant, lambda _: True)
-    family = blind_family(trial, Search(trial).best_of_each_family())
-    blind = [entrant for _, entrant in family]
-    constant = next(entrant for entrant in blind if entrant.name == "derived:constant")
-    findings = [*near_the_expert(trial, family)]
-    best = best_blind(trial, blind)
+    sighted = [player for name, player in role_check.listed.items() if not name.startswith(BLIND_PREFIX)]
+    for player in sighted:
+        role_check.play_until(player, lambda _: True)
+    family = blind_family(role_check, Search(role_check).best_of_each_family())
+    blind = [player for _, player in family]
+    constant = next(player for player in blind if player.name == "derived:constant")
+    findings = [*near_the_expert(role_check, family)]
+    best = best_blind(role_check, blind)
     findings += [
-        *unreadable_answers(trial, blind),
-        *padding(trial, best),
-        *answer_in_prompt(trial, constant),
-        *reward_in_prompt(trial),
-        *one_aim(trial, [*sighted, best, constant]),
-        *(replays(trial, subject.fresh()) if trial.env.replayable else ()),
+        *unreadable_answers(role_check, blind),
+        *padding(role_check, best),
+        *answer_in_prompt(role_check, constant),
+        *reward_in_prompt(role_check),
+        *one_aim(role_check, [*sighted, best, constant]),
+        *(replays(role_check, subject.fresh()) if role_check.env.replayable else ()),
     ]
-    try_odd_answers(trial)
-    return best, [*failures(trial), *findings, *gradients(trial), *_out_of_reach(trial)]
+    try_odd_answers(role_check)
+    return best, [*failures(role_check), *findings, *gradients(role_check), *_out_of_reach(role_check)]
 
 
-def _out_of_reach(trial: RoleCheck) -> Iterator[Finding]:
-    if trial.expert is None:
-        yield trial.untested(
+def _out_of_reach(role_check: RoleCheck) -> Iterator[Finding]:
+    if role_check.expert is None:
+        yield role_check.untested(
             "Without an expert, nothing shows that good play earns more than blind play, or that the prompt hides "
             "the answer. Where you can, add `expert` to scripts(), or give a data set env.options.answer_column."
         )
-    if not trial.floor_is_honest:
-        yield trial.untested(
+    if not role_check.baseline_is_honest:
+        yield role_check.untested(
             "Without a script or a schema that gives valid answers, silence and malformed answers were not compared "
             "with honest attempts. Where you can, add `legal` to scripts(), or give a data set "
             "env.options.answer_schema."
         )
 
 
-def _scenario_findings(subject: Subject, trials: Sequence[RoleCheck], turns: int) -> Iterator[Finding]:
+def _scenario_findings(subject: Subject, role_checks: Sequence[RoleCheck], turns: int) -> Iterator[Finding]:
     opened, findings = openings(subject.env, subject.train, subject.heldout, turns)
     yield from findings
-    yield from twins(trials, opened)
+    yield from twins(role_checks, opened)
     if not subject.env.replayable:
         yield untested("The environment says that it cannot replay, so rewards were not compared on replay.")
     if isinstance(subject.window, str):
         yield untested(f"Prompts were not measured against the model's context. {subject.window}")
     else:
-        yield from prompt_lengths(subject.window, opened, trials)
+        yield from prompt_lengths(subject.window, opened, role_checks)
 
 
 def _worst_of_each(findings: Iterable[Finding]) -> list[Finding]:

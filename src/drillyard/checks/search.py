@@ -27,9 +27,9 @@ CAUTION = 0.68
 
 
 class Search:
-    def __init__(self, trial: RoleCheck) -> None:
-        self._trial = trial
-        seen = [trial.transitions(entrant) for entrant in trial.references]
+    def __init__(self, role_check: RoleCheck) -> None:
+        self._role_check = role_check
+        seen = [role_check.transitions(player) for player in role_check.references]
         self._turns = [transition.turn for transition in seen[0][:: max(1, len(seen[0]) // SAMPLED_TURNS)]]
         self._schemas = [schema for turn in self._turns if (schema := turn_schema(turn))]
         places: list[int | float] = [*range(SAMPLED_PLACES), 1.0]
@@ -59,43 +59,43 @@ class Search:
     def _best(self, candidates: Iterable[BlindPolicy], share: float) -> BlindPolicy:
         """The best of some candidates.
 
-        It uses successive halving, with that share of the trial's episodes. Earlier candidates win ties.
+        It uses successive halving, with that share of the role_check's episodes. Earlier candidates win ties.
         """
-        trial = self._trial
-        episodes = max(MIN_EPISODES, int(share * trial.episodes))
+        role_check = self._role_check
+        episodes = max(MIN_EPISODES, int(share * role_check.episodes))
         alive = list(islice(dict.fromkeys(candidates), min(MAX_CANDIDATES, episodes)))
         rounds = max(1, math.ceil(math.log2(len(alive))))
         while len(alive) > 1:
-            scenarios = trial.search_set[: max(1, 2 * episodes // (rounds * len(alive)))]
-            promise = {habit: self._promise(habit, scenarios) for habit in alive}
+            scenarios = role_check.search_set[: max(1, 2 * episodes // (rounds * len(alive)))]
+            promise = {blind_policy: self._promise(blind_policy, scenarios) for blind_policy in alive}
             alive = sorted(alive, key=promise.__getitem__, reverse=True)[: math.ceil(len(alive) / 2)]
         return alive[0]
 
-    def _promise(self, habit: BlindPolicy, scenarios: Scenarios) -> float:
+    def _promise(self, blind_policy: BlindPolicy, scenarios: Scenarios) -> float:
         """A cautious mean: by the plain one, the luckiest of many gambles would beat a steady earner."""
-        returns = self._trial.cache.returns(NamedPolicy.derived("search", habit), scenarios)
+        returns = self._role_check.cache.returns(NamedPolicy.derived("search", blind_policy), scenarios)
         interval = mean_interval(returns.values(), CAUTION)
         return next((value for value in (interval.low, interval.mean) if value is not None), -math.inf)
 
-    def _climb(self, habit: BlindPolicy) -> BlindPolicy:
+    def _climb(self, blind_policy: BlindPolicy) -> BlindPolicy:
         """Improves one field at a time, which reaches answers that no script gave."""
         values: dict[tuple[str, ...], list[Any]] = defaultdict(list)
         for text in self._answers:
             for path, value in leaves(structure(text)):
                 values[_kind(path)].append(value)
-        paths = self._fields(habit)
+        paths = self._fields(blind_policy)
         for path in paths:
-            wish = structure(habit.answers[0])
+            wish = structure(blind_policy.answers[0])
             now = dict(leaves(wish)).get(path)
             others = _interleave([_variations(now, values[_kind(path)]), values[_kind(path)]])
-            changed = (habit.but(answers=(json.dumps(with_field(wish, path, value)),)) for value in others)
-            habit = self._best([habit, *changed], share=0.12 / len(paths))
-        return habit
+            changed = (blind_policy.but(answers=(json.dumps(with_field(wish, path, value)),)) for value in others)
+            blind_policy = self._best([blind_policy, *changed], share=0.12 / len(paths))
+        return blind_policy
 
-    def _fields(self, habit: BlindPolicy) -> list[FieldPath]:
-        wish = structure(habit.answers[0])
+    def _fields(self, blind_policy: BlindPolicy) -> list[FieldPath]:
+        wish = structure(blind_policy.answers[0])
         paths = [path for path, value in leaves(wish) if wish is not None and not is_prose(path, value)]
-        return paths[: min(MAX_FIELDS, 2 + self._trial.episodes // 200)]
+        return paths[: min(MAX_FIELDS, 2 + self._role_check.episodes // 200)]
 
     def _positional(self, constant: BlindPolicy) -> list[BlindPolicy]:
         """Policies that choose by position: in every field, in one tool's arguments, or in one field of the best
@@ -127,23 +127,30 @@ class Search:
 
     def _repeating(self, constant: BlindPolicy, starts: Sequence[BlindPolicy]) -> list[BlindPolicy]:
         within_a_turn = self._multiplied(constant, "repeated")
-        if self._trial.episode_turns <= 1:
+        if self._role_check.episode_turns <= 1:
             return within_a_turn
         sticky = [BlindPolicy(position=position, sticky=True) for position in ("first", "any") if self._schemas]
         to_and_fro = [constant.but(answers=(*constant.answers, *other.answers)) for other in starts[:SAMPLED_PLACES]]
-        return _interleave([within_a_turn, sticky, [habit for habit in to_and_fro if len(set(habit.answers)) > 1]])
+        return _interleave(
+            [within_a_turn, sticky, [blind_policy for blind_policy in to_and_fro if len(set(blind_policy.answers)) > 1]]
+        )
 
     def _quitting(self, constant: BlindPolicy, starts: Sequence[BlindPolicy]) -> list[BlindPolicy]:
         """Answers that end an episode early, given at once or after one turn of the best constant."""
-        trial = self._trial
-        if trial.episode_turns < 2:
+        role_check = self._role_check
+        if role_check.episode_turns < 2:
             return []
-        one = trial.search_set[:1]
+        one = role_check.search_set[:1]
         candidates = dict.fromkeys([constant, *starts[:MIN_EPISODES], *map(self._always, self._made)])
-        plays = {habit: trial.cache.play(NamedPolicy.derived("search", habit), one) for habit in candidates}
-        usual = mean_turns(trial.cache.play(trial.references[0], one))
-        quitters = [habit for habit, played in plays.items() if played and 2 * mean_turns(played) <= usual]
-        return [*quitters, *(constant.but(then=habit.answers[0]) for habit in quitters)]
+        plays = {
+            blind_policy: role_check.cache.play(NamedPolicy.derived("search", blind_policy), one)
+            for blind_policy in candidates
+        }
+        usual = mean_turns(role_check.cache.play(role_check.references[0], one))
+        quitters = [
+            blind_policy for blind_policy, played in plays.items() if played and 2 * mean_turns(played) <= usual
+        ]
+        return [*quitters, *(constant.but(then=blind_policy.answers[0]) for blind_policy in quitters)]
 
 
 def _kind(path: FieldPath) -> tuple[str, ...]:

@@ -23,16 +23,18 @@ _ODD_VALUES: tuple[Any, ...] = (None, math.nan, math.inf, -(10**30), 0, "", [[]]
 ODD_TURNS = 12
 
 
-def try_odd_answers(trial: RoleCheck) -> None:
-    """The arena notes what they break."""
-    scenarios = trial.judging_set[: min(len(trial.first_round), math.ceil(ODD_TURNS / max(1, trial.episode_turns)))]
+def try_odd_answers(role_check: RoleCheck) -> None:
+    """Plays malformed answers; the rollout cache records what they break."""
+    scenarios = role_check.judging_set[
+        : min(len(role_check.first_round), math.ceil(ODD_TURNS / max(1, role_check.episode_turns)))
+    ]
     for text in _ODD_TEXTS:
-        trial.cache.play(NamedPolicy.derived("odd_text", BlindPolicy(answers=(text,))), scenarios[:2])
-    source = trial.references[0]
-    if any(isinstance(structure(one.answer.text), dict | list) for one in trial.transitions(source)):
+        role_check.cache.play(NamedPolicy.derived("odd_text", BlindPolicy(answers=(text,))), scenarios[:2])
+    source = role_check.references[0]
+    if any(isinstance(structure(one.answer.text), dict | list) for one in role_check.transitions(source)):
         for value in _ODD_VALUES:
             policy = Edited(source.policy, _with_one_field(value))
-            trial.cache.play(NamedPolicy("derived:odd_value", policy, f"odd {value!r}"), scenarios)
+            role_check.cache.play(NamedPolicy("derived:odd_value", policy, f"odd {value!r}"), scenarios)
 
 
 def _with_one_field(value: Any) -> Callable[[str, Turn, Random], str]:
@@ -44,30 +46,30 @@ def _with_one_field(value: Any) -> Callable[[str, Turn, Random], str]:
     return edit
 
 
-def failures(trial: RoleCheck) -> Iterator[Finding]:
-    expert = trial.mean(trial.expert, trial.judging_set) if trial.expert else None
+def failures(role_check: RoleCheck) -> Iterator[Finding]:
+    expert = role_check.mean(role_check.expert, role_check.judging_set) if role_check.expert else None
     beside = "" if expert is None else f" The expert scores {expert:+.3f}."
-    for fault in trial.cache.faults.values():
-        yield trial.finding(fault.check, fault.evidence + beside, fault.answer, None, expert)
+    for fault in role_check.cache.faults.values():
+        yield role_check.finding(fault.check, fault.evidence + beside, fault.answer, None, expert)
 
 
-def replays(trial: RoleCheck, fresh: Environment) -> Iterator[Finding]:
+def replays(role_check: RoleCheck, fresh: Environment) -> Iterator[Finding]:
     """Findings about episodes that go differently when replayed.
 
     It replays in another instance and another order, so that neither a cache nor a counter can hide a difference.
     """
-    cache = RolloutCache(fresh, trial.cache.seed, trial.cache.patience)
-    for entrant in trial.references:
-        first = trial.cache.play(entrant, trial.first_round)[::-1]
+    cache = RolloutCache(fresh, role_check.cache.seed, role_check.cache.patience)
+    for player in role_check.references:
+        first = role_check.cache.play(player, role_check.first_round)[::-1]
         for one in first:
             answers = [transition.answer for transition in one.transitions]
             again = cache.play(
-                NamedPolicy(entrant.name, _Recorded(answers), f"{entrant.key} {one.scenario.id}"), [one.scenario]
+                NamedPolicy(player.name, _Recorded(answers), f"{player.key} {one.scenario.id}"), [one.scenario]
             )
             if difference := _difference(one, again[0]) if again else "the environment fails":
-                evidence = f"When {entrant.name}'s answers to scenario {one.scenario.id} are replayed, {difference}."
-                expert = trial.mean(trial.expert, [one.scenario]) if trial.expert else None
-                yield trial.finding("replay-differs", evidence, usual_answer([one]), one.total, expert)
+                evidence = f"When {player.name}'s answers to scenario {one.scenario.id} are replayed, {difference}."
+                expert = role_check.mean(role_check.expert, [one.scenario]) if role_check.expert else None
+                yield role_check.finding("replay-differs", evidence, usual_answer([one]), one.total, expert)
                 return
 
 
@@ -93,23 +95,25 @@ def _same(left: float, right: float) -> bool:
     return math.isclose(left, right, rel_tol=EPSILON, abs_tol=EPSILON)
 
 
-def gradients(trial: RoleCheck) -> Iterator[Finding]:
+def gradients(role_check: RoleCheck) -> Iterator[Finding]:
     """Findings about rewards that give nothing to learn from.
 
-    It looks back over every episode of the trial, whoever played it.
+    It looks back over every episode of the role_check, whoever played it.
     """
     groups: dict[str, list[Trajectory]] = defaultdict(list)
-    for played in trial.cache.played.values():
+    for played in role_check.cache.played.values():
         for scenario, one in played.items():
             groups[scenario].append(one)
-    source, scenarios = trial.references[0], trial.judging_set
+    source, scenarios = role_check.references[0], role_check.judging_set
     valid = [[one for one in group if not one.invalid_turns] for group in groups.values()]
     if not any(valid):
         return
     if not any(_moves([one.total for one in group]) for group in valid):
         evidence = "In each scenario, every valid answer that was tried earns the same."
         # Without an expert, the answers that earn more may just not have been among them.
-        yield trial.report("flat-reward", evidence, trial.floor, scenarios, "error" if trial.expert else "warning")
+        yield role_check.report(
+            "flat-reward", evidence, role_check.baseline, scenarios, "error" if role_check.expert else "warning"
+        )
         return
     for name in sorted({name for group in groups.values() for one in group for name in one.parts}):
         values = [[one.parts.get(name) for one in group] for group in groups.values()]
@@ -118,11 +122,15 @@ def gradients(trial: RoleCheck) -> Iterator[Finding]:
             continue
         levels = sorted({group[0] or 0.0 for group in values})
         if not _moves(levels):
-            yield trial.report("flat-part", f"The part {name} is always {levels[0]:g}.", source, scenarios, "warning")
+            yield role_check.report(
+                "flat-part", f"The part {name} is always {levels[0]:g}.", source, scenarios, "warning"
+            )
         else:
             span = f"from {levels[0]:g} to {levels[-1]:g}"
             evidence = f"The part {name} ranges {span} with the scenario, and never changes with the answer."
-            yield trial.report("flat-part", evidence, source, scenarios, "error" if trial.expert else "warning")
+            yield role_check.report(
+                "flat-part", evidence, source, scenarios, "error" if role_check.expert else "warning"
+            )
 
 
 def _moves(values: Sequence[float | None]) -> bool:

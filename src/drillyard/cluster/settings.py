@@ -91,7 +91,7 @@ class Pods(Section):
 
     @property
     def disk_request(self) -> str:
-        """The disk to request: room for the base, the merged model, MLflow's copy of it, the champion and a checkpoint."""
+        """The disk to request, for the base, the merged model, MLflow's copy, the champion and a checkpoint."""
         return self.disk or f"{ceil(10 + 12 * self.model_billions)}Gi"
 
     @property

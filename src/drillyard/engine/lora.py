@@ -12,14 +12,14 @@ from drillyard.engine.activation_cache import ActivationCache
 from drillyard.engine.linear import multiply
 
 
-def patch_lora(model: Any, memo: ActivationCache) -> None:
+def patch_lora(model: Any, cache: ActivationCache) -> None:
     for module in model.modules():
         # Quantised layers have classes of their own, and variants such as DoRA another formula.
         if type(module) is lora.Linear and type(module.base_layer) is torch.nn.Linear and not module.lora_variant:
-            module.forward = partial(_forward, module, memo)
+            module.forward = partial(_forward, module, cache)
 
 
-def _forward(layer: Any, memo: ActivationCache, inputs: Tensor) -> Tensor:
+def _forward(layer: Any, cache: ActivationCache, inputs: Tensor) -> Tensor:
     """A LoRA layer's forward pass.
 
     PEFT widens the activations to the factors' float32; this narrows the far smaller factors, as autocast does.
@@ -35,10 +35,10 @@ def _forward(layer: Any, memo: ActivationCache, inputs: Tensor) -> Tensor:
         dtype = outputs_no.dtype
         return outputs_no.addmm_(linear(inputs_ni.to(dtype), down_ri.to(dtype)), up_or.to(dtype).T, alpha=scale)
 
-    if (recalled := memo.recall(layer, inputs, compute)) is not None:
+    if (recalled := cache.recall(layer, inputs, compute)) is not None:
         return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, recalled)  # type: ignore[no-untyped-call]
     outputs = compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
-    memo.keep(layer, outputs)
+    cache.keep(layer, outputs)
     return outputs
 
 

@@ -23,8 +23,8 @@ from drillyard.engine.trie import ROOT, Trie, common_prefix, pack_shared, shared
 #: For the keys and values that sampling keeps between turns.
 CPU_CACHE_BYTES = 256 * 1024**2
 GPU_CACHE_SHARE = 0.1
-#: The tokens that a trunk must spare the trees to pay for its own pass.
-MIN_TRUNK_SAVING = 64
+#: The tokens that a shared prefix must spare the trees to pay for its own pass.
+MIN_PREFIX_SAVING = 64
 
 
 class TreeEngine(Engine):
@@ -33,28 +33,28 @@ class TreeEngine(Engine):
     def __init__(self, model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int) -> None:
         super().__init__(model, grammars, stop_ids, token_budget)
         enable_tree_attention(model)
-        self._memo, self._memo_room = ActivationCache(), 0
-        self._trunk: SharedPrefix | None = None
+        self._activations, self._activation_room = ActivationCache(), 0
+        self._prefix: SharedPrefix | None = None
         patch_linear(model)
         mark_recomputed_layers(model)
-        patch_lora(model, self._memo)
+        patch_lora(model, self._activations)
         self.cache_tokens = _cache_tokens(model)
         self.reset_cache()
 
     def reset_cache(self) -> None:
         self._trie = Trie()
         self._cache = KeyValueCache()
-        self._memo.clear(self._memo_room)
+        self._activations.clear(self._activation_room)
 
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
         # Checkpointing is there to save memory, and its second pass through a layer must go as the first did.
-        self._memo_room = 0 if self.model.is_activation_checkpointing else self.token_budget
+        self._activation_room = 0 if self.model.is_activation_checkpointing else self.token_budget
         self.reset_cache()
         try:
             yield
         finally:
-            self._memo_room = 0
+            self._activation_room = 0
             self.reset_cache()
 
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:
@@ -66,16 +66,16 @@ class TreeEngine(Engine):
         self._cache = KeyValueCache()  # The update needs its memory.
         # Without the contexts' last tokens, whose logits the trees need.
         prefix.add(common_prefix([row.context[:-1] for row in rows]) if rows else ())
-        if len(prefix) * (len(batches) - 1) >= MIN_TRUNK_SAVING:
-            with self._memo.recalling(prefix.twins(self._trie), self.model.device, last=False):
-                trunk = SharedPrefix(self.model, prefix)
-            self._trunk = trunk if trunk.has_graph else None
+        if len(prefix) * (len(batches) - 1) >= MIN_PREFIX_SAVING:
+            with self._activations.recalling(prefix.twins(self._trie), self.model.device, last=False):
+                shared = SharedPrefix(self.model, prefix)
+            self._prefix = shared if shared.has_graph else None
         try:
             yield batches
-            if self._trunk:
-                self._trunk.backward()
+            if self._prefix:
+                self._prefix.backward()
         finally:
-            self._trunk = None
+            self._prefix = None
             self.reset_cache()
 
     def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:
@@ -87,12 +87,12 @@ class TreeEngine(Engine):
             return self._forward(trie, list(wanted)), [wanted[node] for node in nodes]
 
     def _forward(self, trie: Trie, wanted: Sequence[int]) -> Tensor:
-        # A pass without gradients may be that of the reference policy, whose adapter neither trunk nor memo has seen.
+        # A pass without gradients may be that of the reference policy, whose adapter neither cache has seen.
         if not torch.is_grad_enabled():
             return forward_nodes(self.model, trie, range(len(trie)), wanted)
-        first = len(self._trunk) if self._trunk else 0
-        with recomputing(), self._memo.recalling(trie.twins(self._trie)[first:], self.model.device, last=True):
-            return forward_nodes(self.model, trie, range(first, len(trie)), wanted, self._trunk)
+        first = len(self._prefix) if self._prefix else 0
+        with recomputing(), self._activations.recalling(trie.twins(self._trie)[first:], self.model.device, last=True):
+            return forward_nodes(self.model, trie, range(first, len(trie)), wanted, self._prefix)
 
     def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None:
         for wave in pack_shared([draft.prompt.context for draft in drafts], self.cache_tokens):
@@ -138,7 +138,7 @@ class TreeEngine(Engine):
         if len(self._trie) + shared_size(contexts) - len(kept) > self.cache_tokens:
             self._trie = self._trie.subset(kept)
             self._cache.keep(kept)
-            self._memo.clear(self._memo_room)
+            self._activations.clear(self._activation_room)
 
     def _run(self, start: int, wanted: Sequence[int]) -> Tensor:
         """Compute the nodes from `start` on, and return the logits at the wanted ones, which are in order."""
@@ -147,7 +147,7 @@ class TreeEngine(Engine):
         logits, asked = [], set(wanted)
         for first in range(0, len(nodes), self.token_budget):
             part = nodes[first : first + self.token_budget]
-            with self._memo.keeping(part):
+            with self._activations.keeping(part):
                 logits.append(forward_nodes(self.model, self._trie, part, [n for n in part if n in asked], self._cache))
         return torch.cat(logits) if logits[1:] else logits[0]
 

@@ -68,9 +68,9 @@ def _score_rows(board: Scoreboard) -> list[dict[str, Any]]:
     sets = {"heldout": (board.heldout, board.differences), "episodes": (board.episodes, board.episode_differences)}
     return [
         {"set": set_name, "policy": name, **score.model_dump(exclude={"by_difficulty", "by_role", "metrics"})}
-        | {f"lead_{key}": getattr(leads.get(name), key, None) for key in ("mean", "low", "high")}
+        | {f"lead_{key}": getattr(gains.get(name), key, None) for key in ("mean", "low", "high")}
         | {f"metric_{key}": metric.mean for key, metric in score.metrics.items()}
-        for set_name, (scores, leads) in sets.items()
+        for set_name, (scores, gains) in sets.items()
         for name, score in scores.items()
     ]
 
@@ -93,8 +93,8 @@ def score_metrics(board: Scoreboard) -> dict[str, float | None]:
             continue
         metrics |= {f"heldout/{name}/{key}": getattr(score, key) for key in ("mean", "low", "high", "invalid_rate")}
         metrics[f"heldout/{name}/unconstrained_invalid_rate"] = board.unconstrained_invalid_rate.get(name)
-        if lead := board.differences.get(name):
-            metrics |= {f"lead/{board.subject}_over_{name}/{k}": getattr(lead, k) for k in ("mean", "low", "high")}
+        if gain := board.differences.get(name):
+            metrics |= {f"lead/{board.subject}_over_{name}/{k}": getattr(gain, k) for k in ("mean", "low", "high")}
         if whole := board.episodes.get(name):
             metrics[f"episodes/{name}/return"] = whole.mean
             metrics |= {f"episodes/{name}/{key}": metric.mean for key, metric in whole.metrics.items()}

@@ -18,7 +18,7 @@ def diagnose(board: Scoreboard, steps: Steps, losses: Sequence[float], settings:
 
     It gives None if the model beats both the base and blind play. `losses` are the warm start's.
     """
-    if all(lead.above(0) for name, lead in board.differences.items() if name in ("base", "blind")):
+    if all(gain.above(0) for name, gain in board.differences.items() if name in ("base", "blind")):
         return None
     return next(_causes(board, steps, losses, settings))
 
@@ -43,12 +43,13 @@ def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: 
             f"GRPO undid what came before it: it changed the held-out return by {board.differences['start']}. "
             "Lower train.learning_rate, or set train.trl.beta to keep the model near its start."
         )
-    floor = max((name for name in ("base", "blind") if name in mean), key=mean.__getitem__)
+    baseline = max((name for name in ("base", "blind") if name in mean), key=mean.__getitem__)
     taught = losses and (settings.warm_start_file or settings.warm_start_from == "expert" or not steps)
-    if taught and (not steps or mean["start"] <= (scores[floor].high or mean[floor])):
+    if taught and (not steps or mean["start"] <= (scores[baseline].high or mean[baseline])):
         yield (
             f"The warm start stalled: in {len(losses)} steps its loss went from {losses[0]:.3g} to {losses[-1]:.3g}, "
-            f"and it scores {mean['start']:.3g} where {floor} scores {mean[floor]:.3g}. A model learns an answer's "
+            f"and it scores {mean['start']:.3g} where {baseline} scores {mean[baseline]:.3g}. "
+            "A model learns an answer's "
             "form first, and may then guess for a hundred steps. Raise train.warm_start_steps, lower "
             "train.warm_start_learning_rate, or let the answer state the deciding fact before the decision."
         )
@@ -66,7 +67,7 @@ def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: 
     if early.high is not None and late.above(early.high):
         if (late.low or 0.0) > (scores[board.subject].high or 0.0):
             yield f"GRPO's gain, {change}, does not show on held-out scenarios. Raise scenarios.train, or vary them."
-        yield f"GRPO was still short of {floor} play, though its reward rose {change}. Raise train.steps."
+        yield f"GRPO was still short of {baseline} play, though its reward rose {change}. Raise train.steps."
     yield (
         f"GRPO stalled: its reward went {change}, which is within the noise. Raise train.steps or "
         "train.learning_rate, add a warm start from the expert, or begin with easier scenarios."

@@ -101,7 +101,7 @@ class ConsistencyChecks:
         verifier, result = self._verifier, provenance.result
         board, plays = verifier.load(Scoreboard, result, SCORES), verifier.load(AllPlays, result, PLAYED)
         sets = verifier.linked(provenance, "scenarios").result
-        for name, played, scores, leads in (
+        for name, played, scores, gains in (
             (HELDOUT, plays.heldout, board.heldout, board.differences),
             (EPISODES, plays.episodes, board.episodes, board.episode_differences),
         ):
@@ -113,7 +113,7 @@ class ConsistencyChecks:
             if not all(_alike(e.total, sum(e.parts.values()) if e.parts else None) for e in episodes):
                 verifier.fault("scores", f"A return in {self._locate(result, PLAYED)} is not the sum of its parts.")
             again = {player: score_of(one.episodes) for player, one in played.items()}
-            if not _alike(*to_jsonable_python([[scores, leads], [again, differences_of(board.subject, played)]])):
+            if not _alike(*to_jsonable_python([[scores, gains], [again, differences_of(board.subject, played)]])):
                 verifier.fault("scores", f"{self._locate(result, SCORES)} does not follow from the stored episodes.")
 
     def _verdict(

@@ -76,7 +76,7 @@ def holds(folder: Path, pinned: PinnedBase) -> bool:
 
 
 def _digests(folder: Path) -> set[str]:
-    """The digests that may name a folder's files: today's, and that of Drillyard 0.1.0, which left a processor's out."""
+    """The digests that may name a folder's files: today's, and format 1's, which left a processor's files out."""
     entries = folder_entries(folder)
     earlier = {name: entry for name, entry in entries.items() if not PROCESSOR_FILES.fullmatch(name)}
     return {digest_files(entries), digest_files(earlier)}

@@ -1,4 +1,4 @@
-"""Between an environment's turns and the engine's rows, in the model's own dialect."""
+"""Turns an environment's turns into the engine's rows, in the model's own chat format."""
 
 import json
 from collections.abc import Iterator, Sequence

@@ -25,7 +25,7 @@ def structure(text: str) -> Any:
 
 
 class BlindPolicy(BaseModel):
-    """A policy that sees only the turn's schema, which a grammar would hand a model for free, and nothing of the state."""
+    """A policy that sees the turn's schema, which a grammar would hand a model for free, but not the state."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -36,14 +36,14 @@ class ScriptedPolicy:
 
 @dataclass(frozen=True)
 class BlindPlay:
-    habit: BlindPolicy
+    blind_policy: BlindPolicy
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         return [Answer(self._text(request)) for request in requests]
 
     def _text(self, request: Request) -> str:
         opening = request.history[0].answer.text if request.history else None
-        return self.habit.answer(request.turn, Random(request.seed), len(request.history), opening)
+        return self.blind_policy.answer(request.turn, Random(request.seed), len(request.history), opening)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Answers chat requests with the decoding that the model was judged under.
 
-A copy of this file is part of every registered version, so of Drillyard it imports only the dialect, copied with it.
+A copy of this file is part of every registered version, so of Drillyard it imports only `rendering`, copied with it.
 """
 
 import json
