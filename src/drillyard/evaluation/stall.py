@@ -49,9 +49,9 @@ def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: 
         yield (
             f"The warm start stalled: in {len(losses)} steps its loss went from {losses[0]:.3g} to {losses[-1]:.3g}, "
             f"and it scores {mean['start']:.3g} where {baseline} scores {mean[baseline]:.3g}. "
-            "A model learns an answer's "
-            "form first, and may then guess for a hundred steps. Raise train.warm_start_steps, lower "
-            "train.warm_start_learning_rate, or let the answer state the deciding fact before the decision."
+            "A model learns an answer's form first, and may then guess for a hundred steps. "
+            "Raise train.warm_start_steps, lower train.warm_start_learning_rate, "
+            "or let the answer state the deciding fact before the decision."
         )
     if not steps:
         yield "Nothing was trained, and the starting adapter is no better than its rivals. Raise train.steps."
