@@ -154,7 +154,8 @@ def test_the_regression_set_remembers_the_best_champion_and_not_just_the_last(re
 def test_no_model_is_judged_on_episodes_that_a_champion_or_an_ancestor_trained_on(tmp_path, tiny):
     project = Released(tmp_path / "project", tiny())
     finite = (BRIEF, "scenarios.train=400", "scenarios.heldout=200", edited(project, tmp_path, FINITE, HELD=range(200)))
-    assert "0 scored further scenarios are too few" in project.run(*finite)["reasons"][-1]
+    shared = " ".join(project.run(*finite, "promote.automatic=false")["reasons"])
+    assert "on 100 held-out scenarios" in shared and "on 100 further scenarios" in shared
     assert project.run(*finite, "promote.confirm_scenarios=0")["promoted"]
     edited(project, tmp_path, FINITE, HELD=range(50, 250))
     assert "on 150 held-out scenarios" in project.run(*finite, "train.steps=1")["reasons"][0]
