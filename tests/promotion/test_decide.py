@@ -156,7 +156,8 @@ def test_no_model_is_judged_on_episodes_that_a_champion_or_an_ancestor_trained_o
     finite = (BRIEF, "scenarios.train=400", "scenarios.heldout=200", edited(project, tmp_path, FINITE, HELD=range(200)))
     shared = " ".join(project.run(*finite, "promote.automatic=false")["reasons"])
     assert "on 100 held-out scenarios" in shared and "on 100 further scenarios" in shared
-    assert project.run(*finite, "promote.confirm_scenarios=0")["promoted"]
+    finite += ("promote.confirm_scenarios=0",)
+    assert project.run(*finite)["promoted"]
     edited(project, tmp_path, FINITE, HELD=range(50, 250))
     assert "on 150 held-out scenarios" in project.run(*finite, "train.steps=1")["reasons"][0]
     child = project.run(*finite, "train.steps=1", "train.continue_from=champion")
