@@ -9,8 +9,8 @@ from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv, generate_random_m
 
 from drillyard.envs import Environment, Episode, Outcome, Scenario, Scripts, Span, Turn, Verdict
 
-SIZE = 5
-MAX_MOVES = 12
+SIZE = 6
+MAX_MOVES = 14
 # In the order of Gymnasium's action numbers.
 MOVES = ("left", "down", "right", "up")
 ACTIONS = [json.dumps({"move": move}) for move in MOVES]

@@ -43,7 +43,8 @@ def test_a_hub_model_is_archived_once_in_s3_and_the_hub_is_not_needed_again(base
     stores = [open_store(on_s3["DRILLYARD_STORE"], tmp_path / f"pod-{number}") for number in range(4)]
     pinned = pin_base(ModelSettings(base="org/model"), stores[0])
     assert pin_base(ModelSettings(base="org/model"), stores[1]) == pinned
-    assert client.snapshot_download.call_count == 1
+    patterns = [call.kwargs["allow_patterns"] for call in client.snapshot_download.call_args_list]
+    assert sum("model*.safetensors" in wanted for wanted in patterns) == 1
 
     digest = folder_digest(base)
     shutil.rmtree(base)

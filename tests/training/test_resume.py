@@ -52,9 +52,11 @@ def results(project, result):
     return manifest.digest_under(WEIGHTS), untimed, read_lines(store.open(manifest, ROLLOUTS_FILE))
 
 
-def assert_one_whole_run(project, result, steps):
+def assert_one_whole_run(project, result, steps, homes=1):
+    """Each home has an MLflow run of its own."""
     client = project.mlflow
-    [run] = client.search_runs([client.get_run(result["run_id"]).info.experiment_id])
+    run = client.get_run(result["run_id"])
+    assert len(client.search_runs([run.info.experiment_id])) == homes
     assert run.info.status == "FINISHED"
     assert [metric.step for metric in client.get_metric_history(run.info.run_id, "train/reward")] == list(steps)
 
@@ -109,4 +111,4 @@ def test_a_retry_with_an_empty_disk_continues_from_the_checkpoint_in_s3(tmp_path
     reply = second.cli(*second.run_arguments(*SETTINGS, until="train"))
     assert "Resuming from step 3." in reply.stderr
     assert results(second, reply.json) == unbroken
-    assert_one_whole_run(second, reply.json, range(1, 7))
+    assert_one_whole_run(second, reply.json, range(1, 7), homes=2)

@@ -134,7 +134,7 @@ def test_every_script_answers_within_the_schema(env, decisions):
     validator = jsonschema.Draft202012Validator(env.action_schema())
     for policy in POLICIES.values():
         for played in play(env, policy, decisions[:9], seed=0):
-            validator.validate(json.loads(played.exchanges[0].answer.text))
+            validator.validate(json.loads(played.transitions[0].answer.text))
             assert not played.invalid_turns
 
 
