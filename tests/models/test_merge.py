@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drillyard.errors import InputError, RefusalError
@@ -16,6 +16,14 @@ IDS = torch.tensor([[5, 60, 70, 80, 90, 100]])
 
 def reloaded(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def with_queries_of(value, base, folder):
+    model = reloaded(base)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data.fill_(value)
+    model.save_pretrained(folder)
+    return model
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -36,26 +44,29 @@ def test_the_merge_is_pefts_in_float32_rounded_once(tiny, tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize(("dtype", "lost"), [("bfloat16", 1.0), ("float16", 0.0234)])
-def test_an_update_that_rounding_loses_is_reported(tmp_path, dtype, lost):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "adapter_config.json").write_text('{"r": 1, "lora_alpha": 1, "fan_in_fan_out": false}')
-    save_file({"layer.weight": torch.ones(1, 1)}, tmp_path / "model.safetensors")
-    factors = {"A": torch.ones(1, 1), "B": torch.full((1, 1), 0.001)}
-    adapter = {f"base_model.model.layer.lora_{name}.weight": factor for name, factor in factors.items()}
-    save_file(adapter, tmp_path / "adapter_model.safetensors")
-    assert merge(tmp_path, tmp_path, tmp_path / "merged", dtype, [2]) == pytest.approx(lost, abs=1e-3)
+def test_an_update_that_rounding_loses_is_reported(tiny, tmp_path, dtype, lost):
+    """Every adapted weight moves from 1 to 1.001. The nearest float16 is 1 + 2**-10; the nearest bfloat16 is 1."""
+    model = with_queries_of(1.0, tiny(), tmp_path / "base")
+    adapted = get_peft_model(model, LoraConfig(r=1, lora_alpha=1, target_modules=["q_proj"]))
+    for name, factor in adapted.named_parameters():
+        if "lora_" in name:
+            factor.data.fill_(1.0 if "lora_A" in name else 0.001)
+    adapted.save_pretrained(tmp_path / "adapter")
+    share = merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "merged", dtype, [2])
+    assert share == pytest.approx(lost, abs=1e-3)
 
 
 def test_a_model_that_lost_its_update_is_not_registered(project, monkeypatch):
-    monkeypatch.setattr(merging, "_adapted", lambda base, *_: merging._tensors(base))
+    project.run("train.steps=10", until="evaluate")
+    monkeypatch.setattr(merging, "fold", lambda adapted, _: (adapted.unload(), None))
     assert "does not play like the trained one" in project.run("train.steps=10", expect=3)["error"]
     assert project.mlflow.search_model_versions() == []
 
 
-def test_weights_beyond_the_range_of_float16_are_refused(tmp_path):
-    save_file({"layer.weight": torch.full((1,), 1e6)}, tmp_path / "model.safetensors")
+def test_weights_beyond_the_range_of_float16_are_refused(tiny, tmp_path):
+    with_queries_of(1e6, tiny(), tmp_path / "base")
     with pytest.raises(RefusalError, match="bfloat16"):
-        merge(tmp_path, tmp_path, tmp_path / "merged", "float16", [2])
+        merge(tmp_path / "base", None, tmp_path / "merged", "float16", [2])
 
 
 @pytest.mark.filterwarnings("ignore")

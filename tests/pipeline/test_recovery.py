@@ -46,7 +46,7 @@ def test_a_finished_training_survives_an_outage_of_s3(tmp_path, tiny, on_s3, min
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, monkeypatch, damage):
     settings = (*BRIEF, "train.steps=4", "train.checkpoint_every=1")
     with monkeypatch.context() as patched:
-        stop_at(patched, 3)
+        stop_at(patched, 4)
         project.run(*settings, until="train", expect=130)
     older, newer = sorted(project.home.glob("store/checkpoints/*/*/*/optimizer.pt"))
     damage(newer)
@@ -84,7 +84,7 @@ def test_a_full_disk_ends_a_run_with_one_line_and_the_run_resumes(project, monke
 def test_two_homes_that_share_a_store_and_mlflow_keep_their_runs_apart(project, tmp_path, monkeypatch):
     project.run_arguments()
     shared = {"DRILLYARD_STORE": str(tmp_path / "store"), "MLFLOW_TRACKING_URI": f"sqlite:///{project.home}/mlflow.db"}
-    stop_at(monkeypatch, 0)
+    stop_at(monkeypatch, 1)
     for home in ("one", "two", "one"):
         project.environment = shared | {"DRILLYARD_HOME": str(tmp_path / home)}
         project.run(*BRIEF, until="train", expect=130)

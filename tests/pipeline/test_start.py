@@ -35,7 +35,7 @@ def logits(model):
 
 def registered(project, result):
     registry = project.workspace.registry
-    return registry.model_folder(registry.resolve(result["model_uri"]))
+    return shutil.copytree(registry.model_folder(registry.resolve(result["model_uri"])), project.folder / "registered")
 
 
 @pytest.mark.parametrize("place", ["as-the-base", "model.adapter", "beside-the-base"])

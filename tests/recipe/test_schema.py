@@ -28,7 +28,7 @@ def test_every_shipped_recipe_and_the_short_forms_fit_the_schema(validator):
 def test_an_editor_would_flag_mistakes(validator):
     for mistake in (
         {"train": {"stpes": 1}},
-        {"train": {"steps": 0}},
+        {"train": {"steps": -1}},
         {"train": {"group_size": 1}},
         {"train": {"lora": {"rank": 1.5}}},
         {"publish": {"dtype": "int8"}},

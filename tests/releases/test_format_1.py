@@ -1,6 +1,7 @@
 """What the first release stored in another folder, as `make.py` describes it, opened by today's code."""
 
 import json
+import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -85,7 +86,7 @@ def test_its_submitted_recipe_still_runs(stored, tmp_path):
 
 
 def test_it_is_audited_in_a_home_that_may_not_be_written_to(stored, monkeypatch):
-    monkeypatch.setattr("os.access", lambda path, mode: False)
+    monkeypatch.setattr("os.access", lambda path, mode: not mode & os.W_OK)
     before = describe_folder(stored.home)
     assert stored.ok("audit", SECOND, *stored.key)["passed"]
     assert describe_folder(stored.home) == before

@@ -35,6 +35,19 @@ def attach_own_adapter(model: Any, folder: Path) -> Any:
     return adapted
 
 
+def attach_trained_adapter(model: Any, folder: Path) -> Any:
+    """The model under the adapter that a run trained."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    layers = (module.get_base_layer() for module in adapted.modules() if isinstance(module, BaseTunerLayer))
+    if ends[0].weight is ends[1].weight and any(layer in ends for layer in layers):
+        raise InputError(
+            "The adapter changes the embeddings or the output head, which are one tied matrix in this model, so it "
+            "cannot be merged. Leave them out of train.lora.targets."
+        )
+    return adapted
+
+
 def fold(adapted: Any, dtype: torch.dtype) -> tuple[Any, float | None]:
     """Merge an adapter in float32, a layer at a time, and round each layer once.
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from drillyard.errors import RefusalError
-from drillyard.models.adapters import attach_own_adapter, fold
+from drillyard.models.adapters import attach_own_adapter, attach_trained_adapter, fold
 from drillyard.models.files import ADAPTER_CONFIG, INHERITED_FILES, OWN_ADAPTER, folder_files
 from drillyard.models.pretrained import Pretrained, load_pretrained
 
@@ -28,16 +27,16 @@ def merge(base: Path, weights: Path | None, target: Path, dtype: str, stop_ids: 
     It returns the rounding error as a share of the adapter's update. `weights` is an adapter, or all weights.
     """
     rounded, share = getattr(torch, dtype), None
-    is_adapter = weights is not None and (weights / ADAPTER_CONFIG).is_file()
-    whole = None if is_adapter else weights
+    adapter = weights if weights and (weights / ADAPTER_CONFIG).is_file() else None
+    whole = None if adapter else weights
     loaded = load_pretrained(whole or base, dtype=rounded if whole else "auto")
     model = loaded.model
     # transformers keeps a few small tensors, such as some routers, in float32 on purpose.
     sensitive = {name for name, tensor in model.state_dict().items() if tensor.dtype != model.dtype}
     if not whole and (base / OWN_ADAPTER).is_dir():
         model, _ = fold(attach_own_adapter(model, base / OWN_ADAPTER), torch.float32)
-    if is_adapter:
-        model, share = fold(PeftModel.from_pretrained(model, weights, torch_device="cpu"), rounded)
+    if adapter:
+        model, share = fold(attach_trained_adapter(model, adapter), rounded)
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor.data = _rounded(name, tensor.data, tensor.dtype if name in sensitive else rounded)
     model.save_pretrained(target, max_shard_size=SHARD_BYTES)
