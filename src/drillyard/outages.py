@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 60.0
 PASSING_STATUSES = (429, 500, 502, 503, 504)
 _PASSING_S3_CODES = {"ConditionalRequestConflict", "RequestTimeout", "IncompleteBody", "NoSuchUpload"}
+# MLflow reports a proxy's status, and its own overload, in words only.
+_MLFLOW_STATUS = re.compile(r"failed with error code (\d+) !=|^(?:TEMPORARILY_UNAVAILABLE|REQUEST_LIMIT_EXCEEDED):")
 # SQLite, safetensors and PyTorch report a full disk in words only.
 _FULL_DISK = re.compile(
     r"No space left on device|Disk quota exceeded|database or disk is full|"
@@ -67,6 +69,8 @@ def is_outage(error: BaseException, unrelated: BaseException | None = None) -> b
             return getattr(cause.response, "status_code", None) in PASSING_STATUSES
         if isinstance(cause, (*lost, http.ConnectionError, http.Timeout, http.RetryError, http.ChunkedEncodingError)):
             return True
+        if refused := _MLFLOW_STATUS.search(str(cause)):
+            return refused[1] is None or int(refused[1]) in PASSING_STATUSES
         # boto3 keeps the cause of a failed download in an attribute.
         if last := getattr(cause, "last_exception", None):
             return is_outage(last, unrelated)

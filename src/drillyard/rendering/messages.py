@@ -86,7 +86,8 @@ def _text(content: Any) -> str:
 
 def _call(call: Any) -> Call:
     try:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        function = dict(call).get("function", call)  # Datasets often leave this wrapper out.
+        name, arguments = function["name"], function["arguments"]
         return {"name": name, "arguments": dict(json.loads(arguments) if isinstance(arguments, str) else arguments)}
     except (KeyError, TypeError, ValueError):
         raise RenderError("A tool call needs a function with a name and a JSON object of arguments.") from None
