@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install servers lint test bench examples image pipeline docs
+.PHONY: demo install servers lint quick test bench examples image pipeline docs
 
 demo: .venv/.installed
 	$(BIN)/drillyard run logiflow-quick $(ARGS)
@@ -16,6 +16,10 @@ lint: .venv/.dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
 
 test: lint servers
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)

@@ -24,6 +24,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+#: Fixtures that start a server or lead to a whole pipeline.
+SLOW_FIXTURES = {"minio", "postgres", "oldest_mlflow", "kube_api", "sqlite_mlflow", "project", "released", "line"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        runs_pipelines = "Project" in vars(item.module) or "Released" in vars(item.module)
+        if runs_pipelines or SLOW_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("xdist_group"):
+            item.add_marker("slow")
+
+
+def pytest_runtest_setup():
+    """Every run collects garbage a dozen times, and would visit all that earlier tests imported or cached."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _forget_mlflows_s3_client():
     """MLflow keeps it for minutes, with the endpoint and keys of an earlier test's server."""

@@ -13,6 +13,8 @@ from drillyard.recipe import load_recipe
 from drillyard.rollout.loop import play
 from drillyard.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
 def test_the_demos_model_plays_valid_moves_over_a_tree_as_in_a_padded_batch(precision, tolerance):

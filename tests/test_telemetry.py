@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ASK = """
 from huggingface_hub import constants
 from mlflow.telemetry.utils import is_telemetry_disabled

@@ -8,6 +8,8 @@ import pytest
 
 from tests.chart.rendering import ROOT, render
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "derived-image"
 
 

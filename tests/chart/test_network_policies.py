@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 
+import pytest
+
 from tests.chart.rendering import render
+
+pytestmark = pytest.mark.slow
 
 
 @dataclass

@@ -15,6 +15,8 @@ from drillyard.recipe import load_recipe
 from tests.chart.rendering import CHART, PROFILES, ROOT, mount_config_map, profile_options, render, template
 from tests.support.servers import program
 
+pytestmark = pytest.mark.slow
+
 RECIPE = """\
 name: mine  # Grüße: {{ .Values.secret }}
 seed: 9007199254740991

@@ -66,6 +66,7 @@ def test_a_prefix_of_all_trees_is_computed_once_and_gets_their_gradients(tiny, l
     [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("olmo", {"clip_qkv": 0.3})],
     ids=["llama", "qwen2", "qwen3", "outputs-edited-in-place"],
 )
+@pytest.mark.slow
 def test_gradients_are_the_same_however_much_of_the_sampling_is_reused(tiny, architecture, config, schema):
     plain, tree = (learner(tiny(architecture, **config), engine=name) for name in ("plain", "tree"))
     assert tree.engine.name == "tree"

@@ -58,6 +58,7 @@ def test_seeds_give_different_worlds(name):
     assert len({str(env.start(scenario).turn().messages) for scenario in drawn}) >= 140
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["", "-quick"])
 @every_environment
 def test_no_blind_policy_gets_a_third_of_the_way_from_random_to_expert(name, suffix):
@@ -91,6 +92,7 @@ def test_the_expert_is_valid_and_needs_no_more_than_its_turn(name):
 
 
 @every_environment
+@pytest.mark.slow
 def test_policies_that_earn_more_training_reward_play_better_episodes(name):
     (env, stretches), (_, episodes) = setting(f"{name}-quick", 90), setting(f"{name}-quick", 18, whole=True)
     scripts = env.scripts()

@@ -28,7 +28,7 @@ def steps(first=0.3, last=0.3, **metrics):
 
 
 @pytest.mark.parametrize(
-    ("scores", "journal", "losses", "verdict"),
+    ("scores", "history", "losses", "verdict"),
     [
         (board(base=1.0, merged=1.0), steps(), [], "Nothing was left to learn"),
         (board(), steps(truncated_rate=0.9), [], "stalled at sampling: 90%"),

@@ -17,6 +17,7 @@ from tests.support.engines import learner, reference_scores
 @pytest.mark.parametrize(
     ("horizon", "cache_tokens", "batches"), [(1, 0, [16, 20]), (2, 0, [16, 16, 4]), (2, 10**5, [16, 20])]
 )
+@pytest.mark.slow
 def test_episodes_are_batched_by_the_room_in_the_cache_and_go_as_they_do_alone(tiny, horizon, cache_tokens, batches):
     tree, plain, env = learner(tiny()), learner(tiny(), engine="plain"), LogiFlow()
     tree.engine.cache_tokens = cache_tokens

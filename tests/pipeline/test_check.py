@@ -16,6 +16,7 @@ PAID_FOR_LENGTH = "env.options.reward=length"
 
 
 @pytest.mark.parametrize("name", [name for name in builtin_recipes() if name.endswith("-quick")])
+@pytest.mark.slow
 def test_every_quick_recipe_passes(name, tmp_path, tiny):
     recipe = load_recipe(name, [f"model.base={tiny(max_position_embeddings=8192)}"])
     context = resolve(recipe, Workspace(tmp_path), needs_model=False)

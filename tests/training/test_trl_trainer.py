@@ -12,6 +12,7 @@ from drillyard.recipe.training import TrlSettings
 from drillyard.training.advantages import Example, group_advantages
 from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
 from tests.support.engines import SCHEMA, learner, prompts, reference_scores, take_gradients
+from tests.support.tiny import tiny_tokenizer
 
 GROUP = 4
 RETURNS = [[1.0, 0.0, 0.5, 0.25], [2.0, 2.0, 2.0, 2.0], [0.0, 3.0, 1.0, 1.0]]
@@ -54,10 +55,13 @@ def trainable(model):
     ids=["adamw", "sgd", "kl", "grpo", "bnpo", "dr_grpo", "all-weights"],
 )
 @pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+@pytest.mark.slow
 def test_optimiser_steps_on_fixed_rollouts_equal_stock_trl(tiny, tmp_path, train):
     # A second step, because the KL term is zero in the first.
     settings = {"steps": 2, "learning_rate": 0.1 if train else 0.003, **train}
-    ours, stock = learner(tiny(), budget=60, **settings), learner(tiny(), engine="plain", **settings)
+    # Stock TRL leaves probability on the padding of a vocabulary, which Drillyard masks.
+    base = tiny(vocab_size=len(tiny_tokenizer()))
+    ours, stock = learner(base, budget=60, **settings), learner(base, engine="plain", **settings)
     rows = ours.engine.sample(prompts(ours.chat), 1.0)
     before = trainable(ours.engine.model)
     trl = ours.recipe.train.trl

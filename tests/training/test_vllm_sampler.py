@@ -21,6 +21,8 @@ from drillyard.training.vllm_sampler import VllmSampler, served
 from tests.support import vllm_source
 from tests.support.engines import SCHEMA, learner, prompts
 
+pytestmark = pytest.mark.slow
+
 PARAMETERS = "sampling_params.py"
 
 

@@ -37,6 +37,7 @@ def read_view(status):
     return View(*map(int, re.findall(r"\d+", header)), "heavy traffic" in header, stands)
 
 
+@pytest.mark.slow
 def test_no_blind_policy_comes_near_the_expert(played):
     means = {name: mean_return(trajectories) for name, trajectories in played.items()}
     best_blind = max(mean for name, mean in means.items() if name.startswith("blind:"))
@@ -54,6 +55,7 @@ def test_more_reward_means_a_better_score(played):
     assert correlation(list(map(mean_return, played.values())), scores) > 0.9
 
 
+@pytest.mark.slow
 def test_all_that_the_expert_sees_can_be_read_from_the_prompt(played):
     for transition in (transition for trajectory in played["expert"] for transition in trajectory.transitions):
         assert read_view(transition.turn.messages[-1]["content"]) == transition.turn.view

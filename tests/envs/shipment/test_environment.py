@@ -31,6 +31,7 @@ def read_shipment(line):
     return ShipmentView(**facts | flags | {"told": words["told"] and int(words["told"])})
 
 
+@pytest.mark.slow
 def test_no_blind_policy_comes_near_the_expert_or_beats_sensible_play(played):
     means = {name: mean_return(trajectories) for name, trajectories in played.items()}
     best_blind = max(mean for name, mean in means.items() if name.startswith("blind:"))
