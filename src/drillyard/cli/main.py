@@ -1,6 +1,7 @@
 """The `drillyard` program."""
 
 import gc
+import logging
 from typing import Annotated
 
 import typer
@@ -35,4 +36,6 @@ def _root(
 def main() -> None:
     # Collecting garbage at the default rate takes a fifth of the time that importing the libraries does.
     gc.set_threshold(100_000)
+    # On some processors its import warns that it lacks a 4-bit kernel, which Drillyard does not use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     app(prog_name="drillyard")
