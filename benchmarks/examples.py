@@ -41,10 +41,10 @@ def shell(folder: Path, *command: str) -> subprocess.CompletedProcess:
 
 
 @contextmanager
-def serving(server: Path) -> Iterator[int]:
+def serving(server: Path, log: Path) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with subprocess.Popen([sys.executable, server, str(port)]) as process:
+    with log.open("w") as errors, subprocess.Popen([sys.executable, server, str(port)], stderr=errors) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
@@ -71,7 +71,7 @@ def example(folder: Path, name: str, seed: int | None) -> tuple[bool, str]:
     settings = [] if seed is None else [f"--set=seed={seed}"]
     with ExitStack() as stack:
         if url := yaml.safe_load((folder / recipe).read_text())["env"].get("options", {}).get("url"):
-            port = stack.enter_context(serving(recipe.with_name("server.py")))
+            port = stack.enter_context(serving(recipe.with_name("server.py"), folder / "server.txt"))
             settings.append(f"--set=env.options.url=http://127.0.0.1:{port}/{url.rpartition('/')[2]}")
         started = time.monotonic()
         result = drillyard(folder, "run", str(recipe), *settings)
