@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 
 #: Fixtures that start a server or lead to a whole pipeline.
-SLOW_FIXTURES = {"minio", "postgres", "oldest_mlflow", "kube_api", "sqlite_mlflow", "project", "released", "line"}
+SLOW_FIXTURES = {"minio", "postgres", "oldest_mlflow", "kube_api", "kubeflow", "sqlite_mlflow", "project", "released"}
 
 
 @pytest.hookimpl(tryfirst=True)

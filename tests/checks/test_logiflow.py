@@ -1,5 +1,7 @@
 """The original LogiFlow paid for the form of a move and for matching the incoming load, whatever the move led to."""
 
+import pytest
+
 from drillyard.envs import Outcome, Span
 from drillyard.envs.actions import InvalidActionError, parse_object
 from drillyard.envs.logiflow.environment import LogiFlow
@@ -43,6 +45,7 @@ class OriginalReward(LogiFlow):
         return PaidForForm(self, scenario)
 
 
+@pytest.mark.slow
 def test_the_original_reward_is_refused():
     found = errors(checked(OriginalReward, span=Span(mid_episode=True, horizon=1), turns=50_000))
     assert {"constant-answer", "random-play", "score-disagrees"} <= found.keys()

@@ -140,6 +140,7 @@ def test_a_tree_keeps_fewer_activations_than_the_same_tokens_on_the_plain_path(t
     assert 0 < held_bytes(lambda: tree.score([row])) < 0.7 * held_bytes(lambda: plain.score([row]))
 
 
+@pytest.mark.slow
 def test_the_memory_of_an_update_follows_the_budget_and_not_the_rollouts(tiny):
     made = learner(tiny(), budget=200)
     engine = made.engine

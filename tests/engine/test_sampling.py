@@ -19,6 +19,7 @@ from tests.support.engines import SCHEMA, counted_tokens, learner, prompts, refe
 
 @pytest.mark.parametrize("schema", [None, SCHEMA], ids=["free", "grammar"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.slow
 def test_tree_and_plain_draw_the_same_tokens_at_any_budget(tiny, architecture, schema):
     plain = learner(tiny(architecture), engine="plain")
     asked = prompts(plain.chat, schema)

@@ -43,6 +43,7 @@ def fingerprints():
     return [digest_of(list(map(transcript, trajectories))) for trajectories in played]
 
 
+@pytest.mark.slow
 def test_episodes_are_the_same_in_another_process():
     program = "from tests.envs.test_duties import fingerprints; print(*fingerprints())"
     environment = os.environ | {"PYTHONHASHSEED": "1"}
@@ -52,6 +53,7 @@ def test_episodes_are_the_same_in_another_process():
 
 
 @every_environment
+@pytest.mark.slow
 def test_seeds_give_different_worlds(name):
     env, drawn = setting(name, 150)
     assert len(env.difficulties) == 3
@@ -81,6 +83,7 @@ def test_no_blind_policy_gets_a_third_of_the_way_from_random_to_expert(name, suf
 
 
 @every_environment
+@pytest.mark.slow
 def test_the_expert_is_valid_and_needs_no_more_than_its_turn(name):
     env, drawn = setting(name, 6, whole=True)
     stranger = build_environment(load_recipe(name)).scripts().expert

@@ -81,6 +81,7 @@ def test_guesses_spell_what_a_well_formed_call_goes_on_to_say(name):
 @pytest.mark.parametrize(
     ("name", "added"), [*((name, True) for name in ["smollm2", *NATIVE]), ("qwen2_5", False), ("glm5", False)]
 )
+@pytest.mark.slow
 def test_the_grammar_allows_demonstrations_and_nothing_outside_the_schema(name, added):
     chat = chat_of(family(name, added))
     shown = chat.demonstration(TURN, calls_text(CALLS))

@@ -115,6 +115,7 @@ def test_the_gradient_is_that_of_the_whole_step_however_it_is_cut(tiny, tmp_path
 
 
 @pytest.mark.parametrize("train", [{"entropy_bonus": 0.3}, {"trl": {"beta": 0.5}}], ids=["entropy", "kl"])
+@pytest.mark.slow
 def test_steps_that_reuse_their_own_sampling_equal_the_plain_paths(tiny, tmp_path, train):
     settings = {"steps": 3, "learning_rate": 0.1, **train, "trl": {"optim": "sgd", **train.get("trl", {})}}
     tree, plain = (learner(tiny(), engine=engine, **settings) for engine in ("tree", "plain"))

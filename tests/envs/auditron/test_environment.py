@@ -206,6 +206,7 @@ def test_every_script_can_play_every_seat_within_its_schema(env):
 
 
 @pytest.mark.parametrize("role", ROLES)
+@pytest.mark.slow
 def test_more_reward_for_decisions_means_a_better_episode(role):
     decisions, episodes = scenarios(60, role), scenarios(12, role, span=Span())
     ladder = [ScriptedPolicy(lambda turn, rng: ""), *map(POLICIES.get, ("bad", "random", "habitual", "expert"))]

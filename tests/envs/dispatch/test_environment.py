@@ -45,6 +45,7 @@ def test_no_blind_policy_comes_near_the_expert(played):
     assert best_blind - means["random"] <= 0.3 * (means["expert"] - means["random"])
 
 
+@pytest.mark.slow
 def test_greedy_play_leaves_orders_late_on_every_level(played):
     on_time = {name: fmean(t.outcome.metrics["on_time_rate"] for t in played[name]) for name in ("greedy", "expert")}
     assert on_time["greedy"] + 0.1 < on_time["expert"]

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from drillyard.envs import Verdict
 from drillyard.envs.dispatch.environment import Dispatch
 from drillyard.envs.simulator import Stretch
@@ -36,6 +38,7 @@ class OriginalReward(Dispatch):
         return PaidByTheTick(self, scenario)
 
 
+@pytest.mark.slow
 def test_the_original_reward_is_refused_for_making_silence_free():
     found = errors(checked(OriginalReward))
     assert found["silence"].score == 0

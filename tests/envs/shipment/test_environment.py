@@ -40,6 +40,7 @@ def test_no_blind_policy_comes_near_the_expert_or_beats_sensible_play(played):
     assert best_blind < means["sensible"]
 
 
+@pytest.mark.slow
 def test_more_reward_means_a_better_score(played):
     scores = [fmean(t.outcome.metrics["score"] for t in trajectories) for trajectories in played.values()]
     assert correlation(list(map(mean_return, played.values())), scores) > 0.9

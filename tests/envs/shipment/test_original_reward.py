@@ -1,5 +1,7 @@
 """The original paid for each call as it was made, so canned messages in bulk earned more than recovering anything."""
 
+import pytest
+
 from drillyard.envs.shipment.environment import Desk, Shipment
 from tests.checks.tasks import checked, errors
 
@@ -27,6 +29,7 @@ class OriginalReward(Shipment):
         return PaidByTheCall(super().game(seed, difficulty).world, self.options)
 
 
+@pytest.mark.slow
 def test_the_original_reward_is_refused_for_paying_spam():
     found = errors(checked(lambda: OriginalReward(Shipment.Options(reasons=True)), turns=4000))
     assert {"repeating", "keywords-pay", "score-disagrees"} <= found.keys()
