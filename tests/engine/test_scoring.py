@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from drillyard.engine import passes
 from drillyard.engine.rows import Allowed, Row
 from drillyard.envs.actions import object_schema
 from tests.support.engines import (
@@ -15,6 +16,7 @@ from tests.support.engines import (
     reference_scores,
     take_gradients,
 )
+from tests.support.tiny import Settings
 
 TEMPERATURE, ENTROPY_BONUS = 0.8, 0.3
 
@@ -83,7 +85,6 @@ def test_only_allowed_tokens_get_logits_and_nothing_changes(tiny, architecture):
 @pytest.mark.parametrize(
     ("architecture", "config"),
     [
-        ("mistral", {"sliding_window": 24}),
         ("bloom", {}),
         ("falcon", {"alibi": True, "head_dim": None}),
         ("mamba", {"state_size": 4}),
@@ -92,6 +93,22 @@ def test_only_allowed_tokens_get_logits_and_nothing_changes(tiny, architecture):
 def test_models_that_ignore_a_tree_fall_back_and_still_score_correctly(tiny, architecture, config):
     made = learner(tiny(architecture, **config), lora=None)
     assert made.engine.name == "plain"
+    assert not any("forward" in vars(module) for module in made.engine.model.modules())
     rows = made.engine.sample(prompts(made.chat, SCHEMA, samples=1), 1.0)
+    expected = [reference_scores(made.engine.model, row)[0].tolist() for row in rows]
+    assert_close(made.engine.token_logprobs(rows), expected, atol=1e-4, rtol=0)
+
+
+def test_a_window_that_is_only_in_the_mask_is_noticed(tiny, monkeypatch):
+    attend = passes._attend
+    monkeypatch.setattr(passes, "_attend", lambda *args, sliding_window=None, **kwargs: attend(*args, **kwargs))
+    assert learner(tiny("mistral", sliding_window=24)).engine.name == "plain"
+
+
+def test_rows_beyond_the_short_position_encoding_score_as_they_do_alone(tiny):
+    rope = Settings(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[4.0] * 4, rope_theta=1e4)
+    made = learner(tiny("phi3", rope_parameters=rope, original_max_position_embeddings=40))
+    assert made.engine.name == "tree"
+    rows = [Row(tuple(range(10, 10 + length)), (5, 6, 7)) for length in (20, 30, 60)]
     expected = [reference_scores(made.engine.model, row)[0].tolist() for row in rows]
     assert_close(made.engine.token_logprobs(rows), expected, atol=1e-4, rtol=0)

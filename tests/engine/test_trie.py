@@ -1,9 +1,8 @@
-from itertools import pairwise
-
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drillyard.engine.trie import Trie, pack_padded, pack_shared, shared_size
+from drillyard.engine.attention import WASTE_PER_KEY, related_runs, visibility
+from drillyard.engine.trie import Trie, in_passes, pack_for_sampling, pack_padded, pack_shared, shared_size
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple), min_size=1, max_size=10)
 
@@ -12,31 +11,57 @@ def prefixes(group):
     return {sequence[:end] for sequence in group for end in range(1, len(sequence) + 1)}
 
 
-@given(sequences, st.data())
-def test_a_node_sees_exactly_its_prefixes(group, data):
-    trie = Trie()
-    spelled = {node: sequence[: i + 1] for sequence in group for i, node in enumerate(trie.add(sequence))}
-    assert len(trie) == shared_size(group) == len(prefixes(group))
-    queries = data.draw(st.lists(st.sampled_from(sorted(spelled)), min_size=1))
-    keys, mask = trie.visibility(queries)
-    for query, row in zip(queries, mask, strict=True):
-        assert {spelled[key] for key, seen in zip(keys, row, strict=True) if seen} == prefixes([spelled[query]])
-        assert trie.positions[query] == len(spelled[query]) - 1
+def spelling(trie, group):
+    """The segments of these sequences, and the prefix that each node stands for."""
+    segments = list(map(trie.add, group))
+    return segments, {
+        node: seq[: i + 1] for seq, one in zip(group, segments, strict=True) for i, node in enumerate(one.path)
+    }
+
+
+@given(sequences, st.integers(1, 9), st.integers(0, 30))
+def test_a_node_sees_exactly_its_prefixes_however_the_segments_are_cut(group, budget, max_waste):
+    segments, spelled = spelling(trie := Trie(), group)
+    assert len(trie) == len(spelled) == shared_size(group) == len(prefixes(group))
+    passes = list(in_passes(segments, budget))
+    assert all(sum(len(one.tokens) for one in part) <= budget for part in passes)
+    runs = [run for part in passes for run in related_runs(part, max_waste)]
+    assert [node for run in runs for one in run for node in one.nodes] == list(range(len(trie)))
+    for run in runs:
+        keys, behind = visibility(run)
+        queries = [(node, token) for one in run for node, token in zip(one.nodes, one.tokens, strict=True)]
+        for (query, token), row in zip(queries, behind, strict=True):
+            seen = {spelled[key]: distance for key, distance in zip(keys, row, strict=True) if distance >= 0}
+            assert seen == {prefix: len(spelled[query]) - len(prefix) for prefix in prefixes([spelled[query]])}
+            assert spelled[query][-1] == token
+        assert (behind < 0).sum() <= max_waste + WASTE_PER_KEY * run[-1].start
 
 
 @given(sequences, sequences)
-def test_twins_spell_the_same_prefix(ours, theirs):
-    tries, spelled = (Trie(), Trie()), []
-    for trie, group in zip(tries, (ours, theirs), strict=True):
-        spelled.append({sequence[: i + 1]: node for sequence in group for i, node in enumerate(trie.add(sequence))})
-    assert dict(enumerate(tries[0].twins(tries[1]))) == {node: spelled[1].get(key) for key, node in spelled[0].items()}
+def test_twins_and_subsets_spell_the_same_prefixes(ours, theirs):
+    first, second = Trie(), Trie()
+    own, other = spelling(first, ours)[1], {key: node for node, key in spelling(second, theirs)[1].items()}
+    assert dict(enumerate(first.twins(second))) == {node: other.get(key, -1) for node, key in own.items()}
+    kept, old = first.within(theirs)
+    assert sorted(own[node] for node in old) == sorted(prefixes(ours) & prefixes(theirs))
+    assert all(own[old[kept.find(prefix)[-1]]] == prefix for prefix in prefixes(ours) & prefixes(theirs))
+
+
+@given(sequences, st.integers(1, 40))
+def test_a_wave_of_sampling_has_room_for_its_answers(group, room):
+    waves = pack_for_sampling(group, [3] * len(group), room)
+    assert sorted(index for wave in waves for index in wave) == list(range(len(group)))
+    assert all(len(prefixes([group[i] for i in wave])) + 3 * len(wave) <= room for wave in waves if wave[1:])
 
 
 @given(sequences, st.integers(1, 20))
 def test_packing_places_each_sequence_once_and_within_the_budget(group, budget):
     for pack, cost in (
         (pack_shared, lambda part: len(prefixes(part))),
-        (pack_padded, lambda part: len(part) * max(map(len, part))),
+        (
+            lambda group, budget: pack_padded(list(map(len, group)), budget),
+            lambda part: len(part) * max(map(len, part)),
+        ),
     ):
         packed = pack(group, budget)
         assert sorted(index for indices in packed for index in indices) == list(range(len(group)))
@@ -50,15 +75,3 @@ def test_the_turns_of_an_episode_share_one_tree():
     turns = [(episode,) * length for episode in (1, 2) for length in (2, 6, 8)]
     for budget in (3, 10):
         assert pack_shared(turns, budget) == [[0, 1, 2], [3, 4, 5]]
-
-
-@given(sequences, st.integers(0, 30))
-def test_a_block_wastes_no_more_pairs_than_allowed(group, max_waste):
-    trie = Trie()
-    for sequence in group:
-        trie.add(sequence)
-    blocks = trie.blocks(range(len(trie)), max_waste)
-    assert [node for block in blocks for node in block] == list(range(len(trie)))
-    assert all((~trie.visibility(block)[1]).sum() <= max_waste for block in blocks)
-    for block, following in pairwise(blocks):
-        assert (~trie.visibility([*block, following[0]])[1]).sum() > max_waste

@@ -16,7 +16,7 @@ from drillyard.recipe.decoding import DecodingSettings
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import Request
 from drillyard.rollout.trajectory import Answer, Transition
-from drillyard.training.advantages import build_batch
+from drillyard.training.advantages import episodes_of
 from tests.support import vault_env
 from tests.support.dialects import family
 from tests.support.engines import learner
@@ -84,7 +84,7 @@ def test_sampled_ids_are_trained_on_as_sampled_and_stay_in_later_contexts():
     assert sampled != made.chat.demonstration(Attempt(1).turn(), PEEK).sampled
     policy = ModelPolicy(Dictating(sampled), made.chat, 64, grammar=False, temperature=1.0)
     played = play(Vault(), policy, [Scenario("a", "a", "default", {"code": 2})], seed=0)
-    rows = [example.row for example in build_batch(played, "group", {"agent"}).examples]
+    rows = [row for episode in episodes_of(played, {"agent"}) for row in episode.rows]
     assert [row.sampled for row in rows] == [sampled] * 3
     assert [len(logprobs) for logprobs in made.engine.token_logprobs(rows)] == [len(sampled)] * 3
     assert rows[2].context[: len(rows[1].context + sampled)] == rows[1].context + sampled

@@ -101,6 +101,29 @@ def test_episodes_that_wait_on_the_network_move_together():
     assert len(play(Show(blocking=True, before_acting=together.wait), SPEAKER, scenarios(4), seed=0)) == 4
 
 
+@pytest.mark.parametrize("slow", ["tool", "server"])
+def test_an_episode_that_waits_holds_up_no_other(slow):
+    others_ended, first, ends = threading.Event(), threading.Semaphore(1), []
+
+    def hold_the_first():
+        assert not first.acquire(blocking=False) or others_ended.wait(60)
+
+    class Served:
+        concurrent = True
+
+        def answer(self, requests):
+            hold_the_first()
+            return SPEAKER.answer(requests)
+
+    def watch(runners, ended):
+        ends.append(ended)
+        if sum(ends) == 3:
+            others_ended.set()
+
+    env, policy = (Show(blocking=True, before_acting=hold_the_first), SPEAKER) if slow == "tool" else (Show(), Served())
+    assert play(env, policy, scenarios(4), seed=0, watch=watch) == play(Show(), SPEAKER, scenarios(4), seed=0)
+
+
 def test_a_reward_that_is_not_finite_is_named_and_the_episodes_are_closed():
     env = Show(score=lambda episodes: [Outcome({"host": {"talk": float("nan")}}) for _ in episodes])
     with pytest.raises(InputError, match="talk is nan in scenario 0"):

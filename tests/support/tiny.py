@@ -31,6 +31,13 @@ SHAPE = {
 }
 
 
+class Settings(dict):
+    """Nested settings that the cache of the `tiny` fixture can hold."""
+
+    def __hash__(self):
+        return hash(repr(self))
+
+
 def tiny_tokenizer():
     env = LogiFlow()
     turns = [env.start(s).turn() for s in draw_scenarios(env, "train", 12, env.difficulties, Span(True, 1), 0)]
@@ -60,7 +67,11 @@ def save_tiny_model(folder, architecture="llama", **settings):
         **SHAPE,
     }
     torch.manual_seed(0)
-    settings = {key: value for key, value in (defaults | settings).items() if value is not None}
+    settings = {
+        key: dict(value) if isinstance(value, dict) else value
+        for key, value in (defaults | settings).items()
+        if value is not None
+    }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

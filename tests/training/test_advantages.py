@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from drillyard.engine.rows import Row
 from drillyard.envs import Outcome, Scenario, Turn, Verdict
 from drillyard.rollout.trajectory import Answer, Trajectory, Transition
-from drillyard.training.advantages import build_batch, group_advantages, is_flat
+from drillyard.training.advantages import build_batch, episodes_of, group_advantages, is_flat
 from drillyard.training.batch_sampler import step_scenarios
 
 
@@ -23,7 +23,7 @@ def test_an_unscored_episode_is_left_out_of_the_baseline():
 
 
 def test_a_wholly_unscored_group_is_flat_and_counted():
-    batch = build_batch([episode(agent=None)] * 4, "group", {"agent"})
+    batch = build_batch(episodes_of([episode(agent=None)] * 4, {"agent"}), "group")
     assert [example.advantage for example in batch.examples] == [0, 0, 0, 0]
     assert (batch.unscored, batch.flat_share) == (4, 1)
 
@@ -50,13 +50,8 @@ def test_each_scaling_matches_its_formula(groups):
 
 def test_returns_are_compared_within_a_scenario_and_a_role():
     played = [episode("a", buyer=1, seller=100), episode("a", buyer=3, seller=80), episode("b", buyer=7)]
-    assert [example.advantage for example in build_batch(played, "none", {"buyer", "seller"}).examples] == [
-        -1,
-        1,
-        10,
-        -10,
-        0,
-    ]
+    batch = build_batch(episodes_of(played, {"buyer", "seller"}), "none")
+    assert [example.advantage for example in batch.examples] == [-1, 1, 10, -10, 0]
 
 
 def test_an_epoch_visits_each_scenario_once_and_the_next_reshuffles():

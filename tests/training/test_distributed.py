@@ -10,7 +10,7 @@ from drillyard.training.history import METRICS_FILE
 from tests.support.project import Project
 from tests.support.servers import free_port
 
-# Three scenarios split two to one, and the small budget gives the processes unequal numbers of trees.
+# The second scenario's group is split between the processes, and the small budget gives them unequal passes.
 SETTINGS = (
     "train.steps=3",
     "train.scenarios_per_step=3",

@@ -4,10 +4,12 @@ import torch
 from bitsandbytes.nn import Linear4bit
 from safetensors.torch import load_file
 
+from drillyard.engine.rows import Row
 from drillyard.recipe import Recipe
 from drillyard.records.merge import MODEL
 from drillyard.store.results import merged_model
 from drillyard.training.learner import Learner
+from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
 from tests.support.engines import SCHEMA, prompts, take_gradients
 from tests.support.project import Project
 
@@ -29,6 +31,24 @@ def test_sampling_leaves_the_gradients_of_a_four_bit_model_unchanged(tiny):
     expected = gradients(first)
     assert all(gradient.any() for name, gradient in expected.items() if "lora_B" in name)
     torch.testing.assert_close(gradients(second), expected, atol=0, rtol=0)
+
+
+def test_the_tree_gives_a_four_bit_model_the_gradients_of_peft(tiny):
+    gradients = []
+    for engine in ("tree", "plain"):
+        compute = {"device": "cpu", "precision": "float32", "engine": engine}
+        made = Learner(Recipe(name="test", env="logiflow", model={"load_in_4bit": True}, compute=compute), tiny(**WIDE))
+        assert made.engine.name == engine
+        made.engine.score([Row((5, 6, 7), (8, 9)), Row((5, 6, 7), (10,))]).logprobs_rt.sum().backward()
+        gradients.append(take_gradients(made.engine.model))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_the_adapter_of_a_four_bit_model_is_trained_in_float32(tiny, tmp_path):
+    compute = {"device": "cpu", "precision": "bfloat16"}
+    made = Learner(Recipe(name="test", env="logiflow", model={"load_in_4bit": True}, compute=compute), tiny(**WIDE))
+    trainer = TreeGRPOTrainer(made, grpo_config(made.recipe, made.hardware, 1, tmp_path), None)
+    assert {parameter.dtype for parameter in trainer.model.parameters() if parameter.requires_grad} == {torch.float32}
 
 
 def test_a_four_bit_run_with_eight_bit_adamw_is_merged_into_the_sixteen_bit_base(tmp_path, tiny):

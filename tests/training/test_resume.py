@@ -23,7 +23,7 @@ def launcher(patch):
 
 def during_rollouts(step, how):
     return launcher(f"""
-        from drillyard.training import grpo
+        from drillyard.training.loss import StepLoss
         play, calls = grpo.play, []
         def dying(*args, **kwargs):
             calls.append(1)
@@ -91,13 +91,13 @@ def test_a_run_killed_in_every_way_in_turn_equals_an_unbroken_one(project, unbro
 
 
 def test_a_retry_with_an_empty_disk_continues_from_the_checkpoint_in_s3(tmp_path, tiny, on_s3, unbroken, monkeypatch):
-    from drillyard.training import grpo
+    from drillyard.training.loss import StepLoss
 
     tracking = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path / 'mlflow.db'}"}
     first, second = (Project(tmp_path / "project", tiny(), **on_s3, **tracking) for _ in range(2))
     second.home = tmp_path / "second-home"
     second.environment["DRILLYARD_HOME"] = str(second.home)
-    accumulate = grpo.TreeGRPOTrainer._backward
+    accumulate = StepLoss.of_pass
 
     def terminated_in_the_update(trainer, *arguments):
         sums = accumulate(trainer, *arguments)
@@ -106,7 +106,7 @@ def test_a_retry_with_an_empty_disk_continues_from_the_checkpoint_in_s3(tmp_path
         return sums
 
     with monkeypatch.context() as patched:
-        patched.setattr(grpo.TreeGRPOTrainer, "_backward", terminated_in_the_update)
+        patched.setattr(StepLoss, "of_pass", terminated_in_the_update)
         first.run(*SETTINGS, until="train", expect=1)
     reply = second.cli(*second.run_arguments(*SETTINGS, until="train"))
     assert "Resuming from step 3." in reply.stderr

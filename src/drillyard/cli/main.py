@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from drillyard import __version__
-from drillyard.cli import auditing, cluster, inspecting, releasing, running, tasks
+from drillyard.cli import auditing, cluster, estimating, inspecting, releasing, running, tasks
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(running.run)
 app.command()(running.check)
 app.command(context_settings={"allow_extra_args": True})(running.evaluate)
+app.command()(estimating.estimate)
 app.command("list")(inspecting.list_all)
 app.command()(inspecting.play)
 app.command()(inspecting.schema)

@@ -35,7 +35,7 @@ class Code:
 ENVIRONMENTS = Code("envs/* rollout/* context/run recipe/task_files charsets seeds", "numpy")
 _PROMPTS = Code("rendering/* models/chat models/assembly models/pretrained", "jinja2 tokenizers transformers")
 _WEIGHTS = _PROMPTS + Code("models/adapters models/files models/loading", "numpy peft safetensors torch")
-_PLAYING = _WEIGHTS + Code("engine/* models/hardware models/policy", "llguidance")
+_PLAYING = _WEIGHTS + Code("engine/* models/hardware models/policy models/samplers models/vllm_*", "llguidance vllm")
 
 SCENARIOS = _PROMPTS + Code("pipeline/scenarios context/prompting context/scenarios checks/lengths checks/supply")
 CHECK = SCENARIOS + Code("pipeline/check checks/* stats/* training/examples", "scipy")
@@ -59,7 +59,7 @@ def environment_code(env: type) -> Code:
 def training_code(recipe: Recipe) -> Code:
     """The code behind a training, with the optional libraries that the recipe uses."""
     quantised = recipe.model.load_in_4bit or recipe.train.trl.optim == "adamw_8bit"
-    return TRAINING + Code(libraries=f"{'bitsandbytes' if quantised else ''} {'vllm' if recipe.train.vllm else ''}")
+    return TRAINING + Code(libraries="bitsandbytes" if quantised else "")
 
 
 @cache

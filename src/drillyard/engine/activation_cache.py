@@ -1,11 +1,14 @@
 """What the adapted layers put out while sampling, kept for the update, which would compute the same again."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from drillyard.engine.rows import Indices
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,14 @@ class ActivationCache:
     def clear(self, room: int = 0) -> None:
         """Empties the cache. From now on, the outputs at up to `room` nodes are kept."""
         self._room = room
-        self._passes: list[Sequence[int]] = []
+        self._passes: list[Indices] = []
         self._outputs: dict[object, list[tuple[Tensor, int]]] = {}
         #: The number of nodes in the sampler's running pass, if there is room for it.
         self._keeping: int | None = None
         self._placement: _Placement | None = None
 
     @contextmanager
-    def keeping(self, nodes: Sequence[int]) -> Iterator[None]:
+    def keeping(self, nodes: Indices) -> Iterator[None]:
         """Keeps the layers' outputs during a pass of the sampler."""
         if len(nodes) <= self._room:
             self._room -= len(nodes)
@@ -50,14 +53,15 @@ class ActivationCache:
             self._keeping = None
 
     @contextmanager
-    def recalling(self, twins: Sequence[int | None], device: torch.device, *, last: bool) -> Iterator[None]:
-        """Reuses the kept outputs during a pass of the update, given the sampler's node for each of its own."""
+    def recalling(self, twins: Indices, *, last: bool) -> Iterator[None]:
+        """Reuses the kept outputs during a pass of the update, given the sampler's node for each of its own, or -1."""
         if self._passes:
-            size, unfilled = len(twins), {twin: place for place, twin in enumerate(twins) if twin is not None}
-            places = [[unfilled.pop(node, size) for node in nodes] for nodes in self._passes]
-            missing = sorted(set(range(size)).difference(*places))
-            *places_n, missing_m = (torch.tensor(one, dtype=torch.long, device=device) for one in (*places, missing))
-            self._placement = _Placement(size, places_n, missing_m, last)
+            size, kept = len(twins), np.concatenate(self._passes)
+            # The last entry takes the nodes that have no twin.
+            place_of = np.full(max(kept.max(), twins.max()) + 2, size)
+            place_of[twins] = np.arange(size)
+            places = [torch.from_numpy(place_of[nodes]) for nodes in self._passes]
+            self._placement = _Placement(size, places, torch.from_numpy(np.flatnonzero(~np.isin(twins, kept))), last)
         try:
             yield
         finally:

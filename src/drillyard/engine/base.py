@@ -1,18 +1,31 @@
 """What the tree and plain paths have in common."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import gc
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from peft import PeftModel
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from drillyard.engine.grammar import Grammars
-from drillyard.engine.rows import Allowed, Prompt, Row
-from drillyard.engine.sequence_state import SequenceState
-from drillyard.engine.softmax import chosen_scores
+from drillyard.engine.rows import NO_CUTOFF, Cutoff, Indices, Prompt, Row
+from drillyard.engine.sampler import Sampler
+from drillyard.engine.softmax import Choices
+from drillyard.engine.transfer import upload
+from drillyard.errors import InputError
+from drillyard.progress import say
+
+Result = TypeVar("Result")
+
+#: Below this budget, halving it again would free next to nothing.
+LEAST_BUDGET = 64
 
 
 @dataclass(frozen=True)
@@ -21,61 +34,84 @@ class Scores:
 
     logprobs_rt: Tensor
     entropies_rt: Tensor
+    #: The log of the probability that a cutoff leaves.
+    kept_rt: Tensor
 
 
-@dataclass(frozen=True)
-class Choice:
-    row: int
-    position: int
-    allowed: Allowed | None
+class Engine(Sampler):
+    """A transformers model that samples answers and scores them."""
 
-
-class Engine(ABC):
-    name: ClassVar[str]
-
-    def __init__(self, model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        grammars: Grammars,
+        stop_ids: Sequence[int],
+        token_budget: int,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """`dtype` is that of the arithmetic, where the weights have another."""
+        super().__init__(grammars, stop_ids)
         self.model = model
-        self.grammars = grammars
-        self.stop_ids = stop_ids
+        #: The model inside PEFT's wrapper, which would skip its hooks.
+        self.network = model.get_base_model() if isinstance(model, PeftModel) else model
         self.token_budget = token_budget
-        #: How many tokens' keys and values stay cached from one call of `sample` to the next.
-        self.cache_tokens = 0
+        self.dtype = dtype or model.dtype
+        self.device = model.device
+        self.sharded = isinstance(self.network, FSDPModule)
 
     @torch.no_grad()
-    def sample(self, prompts: Sequence[Prompt], temperature: float) -> list[Row]:
-        """Samples an answer to each prompt. A temperature of zero is greedy."""
-        drafts = list(map(self._draft, prompts))
-        self._complete([draft for draft in drafts if not draft.done], temperature)
-        return [draft.row() for draft in drafts]
+    def sample(self, prompts: Sequence[Prompt], temperature: float, cutoff: Cutoff = NO_CUTOFF) -> list[Row]:
+        # Under one autocast, float32 weights are narrowed once and not for every token.
+        with self.precision():
+            return self.within_memory(partial(super().sample, prompts, temperature, cutoff), sampling=True)
 
-    def score(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
-        """One pass over one of `batches`. Probabilities are normalised over the tokens that sampling allowed."""
-        device = self.model.device
-        zeros_rt = torch.zeros(len(rows), max(len(row.sampled) for row in rows), device=device)
-        choices = [
-            Choice(index, position, row.allowed[position] if row.allowed else None)
-            for index, row in enumerate(rows)
-            for position in row.choices()
-        ]
-        if not choices:
-            return Scores(zeros_rt, zeros_rt)
-        tokens = [rows[choice.row].sampled[choice.position] for choice in choices]
-        scores = chosen_scores(
-            *self._predict(rows, choices), [choice.allowed for choice in choices], tokens, temperature
-        )
-        at = tuple(torch.tensor([(choice.row, choice.position) for choice in choices], device=device).T)
-        return Scores(*(zeros_rt.index_put(at, values_c) for values_c in scores))
+    def score(self, rows: Sequence[Row], temperature: float = 1.0, cutoff: Cutoff = NO_CUTOFF) -> Scores:
+        """One pass over one of `batches`. Probabilities are normalised over the tokens that the grammar allowed."""
+        zeros_rt = torch.zeros(len(rows), max(len(row.sampled) for row in rows), device=self.device)
+        rows_c = np.repeat(np.arange(len(rows)), [len(row.choices) for row in rows])
+        if not len(rows_c):
+            return Scores(zeros_rt, zeros_rt, zeros_rt)
+        with self.precision():
+            logits_nv, origins_c = self._predict(rows)
+        choices = Choices(rows, logits_nv, origins_c, temperature)
+        at = tuple(upload(self.device, rows_c, np.concatenate([row.choices for row in rows])))
+        logprobs_rt, entropies_rt = (zeros_rt.index_put(at, values_c) for values_c in choices.scores(logits_nv))
+        kept_rt = zeros_rt.index_put(at, choices.kept_mass(logits_nv, cutoff)) if cutoff else zeros_rt
+        return Scores(logprobs_rt, entropies_rt, kept_rt)
 
     @torch.no_grad()
-    def token_logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
-        """The log-probabilities of the sampled tokens of any number of rows, in their order."""
-        logprobs: dict[int, list[float]] = {}
+    def score_all(self, rows: Sequence[Row], temperature: float = 1.0, cutoff: Cutoff = NO_CUTOFF) -> list[Scores]:
+        """The scores of any number of rows, without gradients. Each holds one row, and has no padding."""
+        found = {}
         for indices in self.batches(rows):
-            logprobs.update(zip(indices, self.score([rows[i] for i in indices]).logprobs_rt.tolist(), strict=True))
-        return [logprobs[index][: len(row.sampled)] for index, row in enumerate(rows)]
+            scores = self.score([rows[index] for index in indices], temperature, cutoff)
+            for place, index in enumerate(indices):
+                found[index] = Scores(*(one[place, : len(rows[index].sampled)] for one in vars(scores).values()))
+        return [found[index] for index in range(len(rows))]
 
-    def reset_cache(self) -> None:  # noqa: B027 (the plain path keeps nothing)
-        """Drop whatever was computed with earlier weights."""
+    def token_logprobs(self, rows: Sequence[Row]) -> list[list[float]]:
+        return [scores.logprobs_rt.tolist() for scores in self.within_memory(lambda: self.score_all(rows))]
+
+    def within_memory(self, work: Callable[[], Result], *, sampling: bool = False) -> Result:
+        """Does work that can begin again, with half the token budget each time that it runs out of memory."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                # The other processes of a sharded model are in the middle of the same pass.
+                if self.token_budget <= LEAST_BUDGET or self.sharded:
+                    raise InputError(
+                        f"The GPU ran out of memory at a token budget of {self.token_budget}. Lower "
+                        "compute.token_budget or train.max_new_tokens, or set train.trl.activation_checkpointing. "
+                        "`drillyard estimate` shows what takes the memory."
+                    ) from error
+            # Only here has the traceback let go of the failed pass's tensors.
+            self.token_budget //= 2
+            self.cache_tokens //= 2 if sampling else 1
+            self.reset_cache()
+            gc.collect()
+            torch.cuda.empty_cache()
+            say(f"  The GPU ran out of memory. Going on with a token budget of {self.token_budget}.")
 
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
@@ -87,19 +123,13 @@ class Engine(ABC):
         """Yields `batches(rows)`, each to be scored and run backwards. The gradients are whole only at the exit."""
         yield self.batches(rows)
 
-    def _draft(self, prompt: Prompt) -> SequenceState:
-        if prompt.schema is not None:
-            return SequenceState(prompt, self.grammars.cursor(prompt.schema), self.stop_ids)
-        guide = self.grammars.guide(prompt.hint) if prompt.hint else None
-        return SequenceState(prompt, None, self.stop_ids, guide, self.grammars.known)
+    def precision(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
     @abstractmethod
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:
         """Indices of rows, grouped so that scoring each group stays within the token budget."""
 
     @abstractmethod
-    def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None: ...
-
-    @abstractmethod
-    def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:
-        """The logits [n, vocabulary], and for each choice the index of those that predict it."""
+    def _predict(self, rows: Sequence[Row]) -> tuple[Tensor, Indices]:
+        """The logits [n, vocabulary], and for each choice of each row the index of those that predict it."""

@@ -1,14 +1,12 @@
 """Which tokens keep an answer within its grammar."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from llguidance import LLMatcher
 from numpy.typing import NDArray
-from torch import Tensor
 
 from drillyard.engine.rows import Allowed
 from drillyard.errors import InputError
@@ -60,7 +58,7 @@ class Grammars:
     def __init__(self, tokenizer: Any, stop_ids: Collection[int], vocabulary_size: int) -> None:
         self._tokenizer = tokenizer
         self._stop_ids = list(stop_ids)
-        self._vocabulary_size = vocabulary_size
+        self.vocabulary_size = vocabulary_size
         self._compiled = lru_cache(256)(self._compile)
 
     @staticmethod
@@ -85,14 +83,14 @@ class Grammars:
     def known(self) -> Allowed | None:
         """The ids that have both a token and an embedding, or None if all do. Models often pad their vocabulary."""
         ids = np.fromiter(self._tokenizer.get_vocab().values(), np.int64)
-        mask = np.zeros(self._vocabulary_size, np.bool_)
+        mask = np.zeros(self.vocabulary_size, np.bool_)
         mask[ids[ids < len(mask)]] = True
         exact = mask.all() and len(ids) == len(mask)
         return None if exact else _interned(np.packbits(mask, bitorder="little").tobytes())
 
     @cached_property
     def _vocabulary(self) -> Any:
-        return vocabulary(self._tokenizer, self._stop_ids, self._vocabulary_size)
+        return vocabulary(self._tokenizer, self._stop_ids, self.vocabulary_size)
 
     def _compile(self, grammar: str) -> Any:
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
@@ -116,35 +114,3 @@ def last_token(allowed: Allowed) -> int:
 
 def allowed_mask(allowed: Allowed, vocabulary_size: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(allowed.bits, np.uint8), count=vocabulary_size, bitorder="little").view(np.bool_)
-
-
-class Distribution(NamedTuple):
-    #: The row of logits that it is made from.
-    origin: int
-    allowed: Allowed | None
-
-
-def distinct(origins: Sequence[int], allowed: Sequence[Allowed | None]) -> tuple[list[Distribution], list[int]]:
-    """The distinct distributions among some choices.
-
-    Choices with one past and one set of allowed tokens share a distribution. Returns those, and each one's index.
-    """
-    found: dict[Distribution, int] = {}
-    which = [found.setdefault(one, len(found)) for one in map(Distribution, origins, allowed)]
-    return list(found), which
-
-
-def restricted_logits(logits_nv: Tensor, distributions: Sequence[Distribution]) -> Tensor:
-    """A copy in float32 for each distribution, with every forbidden token at minus infinity."""
-    origins_d = torch.tensor([one.origin for one in distributions], device=logits_nv.device)
-    logits_dv = logits_nv.index_select(0, origins_d).float()
-    masks = {one.allowed for one in distributions}
-    if masks == {None}:
-        return logits_dv
-    # Without a grammar every row has the same mask, and a GPU need not be sent a copy for each.
-    distributions = distributions[:1] if len(masks) == 1 else distributions
-    forbidden = np.zeros((len(distributions), logits_dv.shape[1]), dtype=np.bool_)
-    for row, (_, allowed) in zip(forbidden, distributions, strict=True):
-        if allowed:
-            row[:] = ~allowed_mask(allowed, len(row))
-    return logits_dv.masked_fill_(torch.from_numpy(forbidden).to(logits_dv.device), -torch.inf)

@@ -14,32 +14,47 @@ from drillyard.engine.linear import multiply
 
 def patch_lora(model: Any, cache: ActivationCache) -> None:
     for module in model.modules():
-        # Quantised layers have classes of their own, and variants such as DoRA another formula.
-        if type(module) is lora.Linear and type(module.base_layer) is torch.nn.Linear and not module.lora_variant:
+        # Variants such as DoRA have another formula.
+        if (type(module) is lora.Linear or type(module).__name__ == "Linear4bit") and _is_plain_lora(module):
             module.forward = partial(_forward, module, cache)
+
+
+def _is_plain_lora(module: Any) -> bool:
+    return (
+        isinstance(module, lora.LoraLayer)
+        and isinstance(module.base_layer, torch.nn.Linear)
+        and not module.lora_variant
+    )
 
 
 def _forward(layer: Any, cache: ActivationCache, inputs: Tensor) -> Tensor:
     """A LoRA layer's forward pass.
 
-    PEFT widens the activations to the factors' float32; this narrows the far smaller factors, as autocast does.
+    PEFT widens the activations to the factors' float32, only for autocast to narrow them again.
     """
     adapters = layer.active_adapters
-    if layer.disable_adapters or layer.merged or len(adapters) != 1:
-        return lora.Linear.forward(layer, inputs)
+    if layer.disable_adapters or layer.merged or len(adapters) != 1 or not _same_type(inputs):
+        return type(layer).forward(layer, inputs)
     base, scale = layer.base_layer, layer.scaling[adapters[0]]
     down_ri, up_or = layer.lora_A[adapters[0]].weight, layer.lora_B[adapters[0]].weight
 
+    if type(base) is not torch.nn.Linear:  # It is quantised.
+        return base(inputs).add(linear(linear(inputs, down_ri), up_or), alpha=scale)
+
     def compute(inputs_ni: Tensor) -> Tensor:
-        outputs_no = multiply(base, inputs_ni)
-        dtype = outputs_no.dtype
-        return outputs_no.addmm_(linear(inputs_ni.to(dtype), down_ri.to(dtype)), up_or.to(dtype).T, alpha=scale)
+        # Autocast keeps its narrow copies of the factors, so sampling makes them once.
+        return multiply(base, inputs_ni).add_(linear(linear(inputs_ni, down_ri), up_or), alpha=scale)
 
     if (recalled := cache.recall(layer, inputs, compute)) is not None:
         return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, recalled)  # type: ignore[no-untyped-call]
     outputs = compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
     cache.keep(layer, outputs)
     return outputs
+
+
+def _same_type(inputs: Tensor) -> bool:
+    """Whether the float32 factors will meet inputs of their own type."""
+    return inputs.dtype == torch.float32 or torch.is_autocast_enabled("cpu" if inputs.is_cpu else "cuda")
 
 
 class _Recalled(torch.autograd.Function):

@@ -1,8 +1,14 @@
 """The engine's input and output, free of torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -11,6 +17,21 @@ class Allowed:
 
     bits: bytes
     count: int
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """The rules that keep unlikely tokens from being drawn, as transformers defines them."""
+
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+
+    def __bool__(self) -> bool:
+        return self != NO_CUTOFF
+
+
+NO_CUTOFF = Cutoff()
 
 
 @dataclass(frozen=True)
@@ -32,14 +53,24 @@ class Row:
     sampled: tuple[int, ...]
     allowed: tuple[Allowed, ...] | None = None
     finished: bool = True
+    #: The log-probability of each token under the sampler, where that is not the model that is trained.
+    logprobs: tuple[float, ...] | None = field(default=None, compare=False)
 
-    def choices(self) -> list[int]:
-        """The positions where the model had a say. Elsewhere the log-probability is zero whatever the weights."""
+    @cached_property
+    def masks(self) -> tuple[list[Allowed | None], Indices]:
+        """The different sets of allowed tokens, and the index of the one at each position."""
         if self.allowed is None:
-            return list(range(len(self.sampled)))
-        return [position for position, allowed in enumerate(self.allowed) if allowed.count > 1]
+            return [None], np.zeros(len(self.sampled), np.int64)
+        identities = np.fromiter(map(id, self.allowed), np.int64)
+        _, firsts, which = np.unique(identities, return_index=True, return_inverse=True)
+        return [self.allowed[first] for first in firsts], which
+
+    @cached_property
+    def choices(self) -> Indices:
+        """The positions where the model had a say. Elsewhere the log-probability is zero whatever the weights."""
+        masks, which = self.masks
+        return np.flatnonzero(np.array([mask is None or mask.count > 1 for mask in masks], np.bool_)[which])
 
     def needed(self) -> tuple[int, ...]:
         """The tokens that must pass through the model to predict every choice."""
-        choices = self.choices()
-        return self.context + self.sampled[: choices[-1]] if choices else ()
+        return self.context + self.sampled[: self.choices[-1]] if len(self.choices) else ()

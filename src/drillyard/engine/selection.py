@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from drillyard.engine.attention import TreeLayout
 from drillyard.engine.base import Engine
 from drillyard.engine.grammar import Grammars
+from drillyard.engine.passes import IMPLEMENTATION, run_pass
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.rows import Row
 from drillyard.engine.tree import TreeEngine
+from drillyard.engine.trie import Trie
 
 # Siblings are laid out between a node and its parent, which any layer that ignores the tree will notice.
 _PROBE = [Row((11, 12, 13, 14, 15, 16), tuple(range(first, first + 8))) for first in (20, 30, 40)]
@@ -17,34 +22,59 @@ _MEAN_LOGPROB_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloa
 
 
 def select_engine(
-    model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int
+    model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int, dtype: torch.dtype
 ) -> tuple[Engine, str | None]:
     """The tree engine, or else the plain one and the reason."""
-    plain = PlainEngine(model, grammars, stop_ids, token_budget)
-    if reason := _known_obstacle(model.config.get_text_config()):
+    plain, config = PlainEngine(model, grammars, stop_ids, token_budget, dtype), model.config.get_text_config()
+    if reason := known_obstacle(config):
         return plain, reason
-    original = model.config._attn_implementation
+    attention = model.config._attn_implementation
+    if attention not in ("sdpa", IMPLEMENTATION):
+        return plain, f"it uses {attention} attention"
+    forwards = {module: vars(module).get("forward") for module in model.modules()}
     with torch.no_grad():
         expected = plain.score(_PROBE).logprobs_rt
         try:
-            tree = TreeEngine(model, grammars, stop_ids, token_budget)
+            tree = TreeEngine(model, grammars, stop_ids, token_budget, dtype)
             error = (tree.score(_PROBE).logprobs_rt - expected).abs().mean().item()
-            if error <= _MEAN_LOGPROB_TOLERANCE[model.dtype]:
+            if not error <= _MEAN_LOGPROB_TOLERANCE[dtype]:
+                reason = f"its log-probabilities over a tree are off by {error:.2g}"
+            elif _announced_windows(tree) != _windows(config):
+                reason = "it does not tell its attention which layers have a sliding window"
+            else:
                 return tree, None
-            reason = f"its log-probabilities over a tree are off by {error:.2g}"
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as failure:
             reason = f"it cannot run over a tree ({type(failure).__name__})"
-    model.set_attn_implementation(original)
+    model.set_attn_implementation(attention)
+    for module, forward in forwards.items():
+        vars(module).pop("forward", None)
+        vars(module).update({"forward": forward} if forward else {})
     return plain, reason
 
 
-def _known_obstacle(config: Any) -> str | None:
+def known_obstacle(config: Any) -> str | None:
     """What a short probe would miss."""
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if kinds - {"full_attention"} or (not kinds and getattr(config, "sliding_window", None)):
-        return "some of its layers do not attend to the whole past"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "its position encoding depends on the length of the batch"
-    if config._attn_implementation not in ("sdpa", "drillyard_tree"):
-        return f"it uses {config._attn_implementation} attention"
+    if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return "some of its layers are recurrent, or attend in chunks"
     return None
+
+
+def _windows(config: Any) -> list[int | None]:
+    """Each layer's window by the config. The probe is too short to notice one that a model puts in its mask alone."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _announced_windows(engine: Engine) -> list[int | None]:
+    windows = []
+
+    class Listening(TreeLayout):
+        def attend(
+            self, layer: int, query_1hnd: Tensor, key_1gnd: Tensor, value_1gnd: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            windows.append(window)
+            return super().attend(layer, query_1hnd, key_1gnd, value_1gnd, scale, window)
+
+    with engine.precision():
+        run_pass(engine.network, Listening([Trie().add((11,))], np.arange(1), engine.device))
+    return windows

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from random import Random
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from drillyard.engine.grammar import GrammarMatcher, Speculator, distinct, last_token, restricted_logits
-from drillyard.engine.rows import Allowed, Prompt, Row
+from drillyard.engine.distributions import Distributions, cut_off
+from drillyard.engine.grammar import GrammarMatcher, Speculator, last_token
+from drillyard.engine.rows import Allowed, Cutoff, Prompt, Row
 from drillyard.errors import InputError
 
 
@@ -28,6 +30,8 @@ class SequenceState:
         """`known` holds the ids that may be drawn where there is no grammar; by default, all."""
         self.prompt = prompt
         self.tokens: list[int] = []
+        #: Set by a sampler that is not the model that is trained.
+        self.logprobs: tuple[float, ...] | None = None
         self.allowed = known
         self.rng = Random(prompt.seed)
         self._cursor = cursor
@@ -44,6 +48,11 @@ class SequenceState:
     def done(self) -> bool:
         return self.finished or len(self.tokens) >= self.prompt.max_new_tokens
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that its context and answer can come to."""
+        return len(self.prompt.context) + self.prompt.max_new_tokens
+
     def write(self, token: int) -> None:
         self._append(token)
         self._write_forced()
@@ -54,7 +63,7 @@ class SequenceState:
 
     def row(self) -> Row:
         allowed = tuple(self._history) if self.allowed else None
-        return Row(self.prompt.context, tuple(self.tokens), allowed, self.finished)
+        return Row(self.prompt.context, tuple(self.tokens), allowed, self.finished, self.logprobs)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
@@ -73,22 +82,30 @@ class SequenceState:
             self._append(last_token(self.allowed))
 
 
-def choose(drafts: Sequence[SequenceState], logits_nv: Tensor, origins: Sequence[int], temperature: float) -> None:
+def choose(
+    drafts: Sequence[SequenceState], logits_nv: Tensor, origins: Sequence[int], temperature: float, cutoff: Cutoff
+) -> None:
     """Write one token to each draft, from the logits at its origin.
 
     Each draws from its own generator, once for each token, so neither batching nor guessing can change the result.
     """
-    distributions, which = distinct(origins, [draft.allowed for draft in drafts])
-    logits_dv = restricted_logits(logits_nv, distributions)
-    if not logits_dv.amax(dim=1).isfinite().all():
+    masks: dict[Allowed | None, int] = {}
+    masks_c = np.array([masks.setdefault(draft.allowed, len(masks)) for draft in drafts])
+    draws_c = np.array([draft.rng.random() if temperature else 0.0 for draft in drafts])
+    among = Distributions(logits_nv, np.array(origins), list(masks), masks_c, draws_c)
+    logits_dv = among.logits(logits_nv)
+    finite_d = logits_dv.amax(dim=1).isfinite()
+    if temperature == 0:
+        tokens_c = logits_dv.argmax(dim=1)[among.which_c]
+    else:
+        chances_dv = cut_off(logits_dv.div_(temperature), cutoff).softmax(dim=1)
+        cumulative_dv = chances_dv.cumsum(dim=1, dtype=torch.float64)
+        tokens_dc = torch.searchsorted(cumulative_dv, among.extra[0] * cumulative_dv[:, -1:], right=True)
+        tokens_c = tokens_dc.gather(0, among.which_c[None])[0]
+    tokens = torch.where(finite_d[among.which_c], tokens_c, -1).tolist()
+    if -1 in tokens:
         raise InputError(
             "The model's logits are not finite. Lower train.learning_rate, or use compute.precision: float32."
         )
-    if temperature == 0:
-        tokens = logits_dv.argmax(dim=1)[which].tolist()
-    else:
-        cumulative_dv = logits_dv.div_(temperature).softmax(dim=1).cumsum(dim=1, dtype=torch.float64)
-        draws_dn = cumulative_dv.new_tensor([[draft.rng.random() for draft in drafts]]) * cumulative_dv[:, -1:]
-        tokens = torch.searchsorted(cumulative_dv, draws_dn, right=True)[which, range(len(drafts))].tolist()
     for draft, token in zip(drafts, tokens, strict=True):
         draft.write(token)

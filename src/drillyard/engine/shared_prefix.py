@@ -5,19 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drillyard.engine.attention import Slot, forward_nodes
+from drillyard.engine.attention import Slot, TreeLayout
+from drillyard.engine.passes import run_pass
 from drillyard.engine.recompute import recomputed, recomputing
-from drillyard.engine.trie import Trie
+from drillyard.engine.trie import Segment
 
 
 class _Recorder:
     def __init__(self) -> None:
         self.states: dict[Slot, Tensor] = {}
 
-    def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1hnd: Tensor) -> Tensor:
+    def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1gnd: Tensor) -> Tensor:
         # Activation checkpointing runs a layer again, outside the graph.
-        self.states.setdefault(slot, states_1hnd)
-        return states_1hnd
+        self.states.setdefault(slot, states_1gnd)
+        return states_1gnd
 
 
 class SharedPrefix:
@@ -26,27 +27,24 @@ class SharedPrefix:
     Trees depend on it only through its keys and values, so the gradients at those are all that it needs of them.
     """
 
-    def __init__(self, model: Any, trie: Trie) -> None:
+    def __init__(self, model: Any, prefix: Segment, device: torch.device) -> None:
         recorder = _Recorder()
         with recomputing():
-            forward_nodes(model, trie, range(len(trie)), [], recorder)
-        self._size = len(trie)
+            run_pass(model, TreeLayout([prefix], prefix.path[:0], device, recorder))
+        self.tokens = prefix.tokens
         self._states = recorder.states
         # In float32, since the gradients of many trees add up here.
         self._cuts = {
             slot: one.detach().float().requires_grad_(one.requires_grad) for slot, one in self._states.items()
         }
 
-    def __len__(self) -> int:
-        return self._size
-
     @property
     def has_graph(self) -> bool:
         """Whether a gradient can flow back into it. Reentrant checkpointing leaves none."""
         return any(states.requires_grad for states in self._states.values())
 
-    def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1hnd: Tensor) -> Tensor:
-        return recomputed(lambda cut, own: torch.cat([cut.to(own.dtype), own], dim=2), self._cuts[slot], states_1hnd)
+    def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1gnd: Tensor) -> Tensor:
+        return recomputed(lambda cut, own: torch.cat([cut.to(own.dtype), own], dim=2), self._cuts[slot], states_1gnd)
 
     def backward(self) -> None:
         reached = {slot: cut.grad for slot, cut in self._cuts.items() if cut.grad is not None}

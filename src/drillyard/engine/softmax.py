@@ -4,60 +4,67 @@ Left to autograd, they would pass through a dozen matrices as large as the logit
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from drillyard.engine.grammar import Distribution, distinct, restricted_logits
-from drillyard.engine.rows import Allowed
+from drillyard.engine.distributions import Distributions, cut_off
+from drillyard.engine.rows import Allowed, Cutoff, Indices, Row
+from drillyard.engine.transfer import upload
 
 #: Logits in one piece. A CPU's stays in its cache.
-PIECE = {"cpu": 2**19, "cuda": 2**26}
+CPU_PIECE, GPU_PIECE = 2**19, 2**26
 # Its exponential is zero too, but zero times it is a number.
 _FORBIDDEN = -1e4
 
 
-def chosen_scores(
-    logits_nv: Tensor,
-    origins: Sequence[int],
-    allowed: Sequence[Allowed | None],
-    tokens: Sequence[int],
-    temperature: float,
-) -> tuple[Tensor, Tensor]:
-    """For each choice, the log-probability of its token and the entropy, over the tokens that it allowed."""
-    distributions, which = distinct(origins, allowed)
-    which_c, tokens_c = torch.tensor([which, tokens], device=logits_nv.device)
-    logprobs_c, entropies_d = _Scores.apply(logits_nv, _Choices(distributions, which_c, tokens_c, temperature))  # type: ignore[no-untyped-call]
-    return logprobs_c, entropies_d[which_c]
+class Choices:
+    """The tokens of some rows at which the model had a say, row after row, with the logits that predict each."""
 
+    def __init__(self, rows: Sequence[Row], logits_nv: Tensor, origins_c: Indices, temperature: float) -> None:
+        masks: dict[Allowed | None, int] = {}
+        masks_c = np.concatenate(
+            [
+                np.array([masks.setdefault(mask, len(masks)) for mask in row.masks[0]], np.int64)[
+                    row.masks[1][row.choices]
+                ]
+                for row in rows
+            ]
+        )
+        tokens_c = np.concatenate([np.array(row.sampled, np.int64)[row.choices] for row in rows])
+        self.among = Distributions(logits_nv, origins_c, list(masks), masks_c, tokens_c)
+        self.temperature = temperature
+        order = np.argsort(self.among.which)
+        self._sorted_which, [self._order_c] = self.among.which[order], upload(logits_nv.device, order)
 
-@dataclass(frozen=True)
-class _Choices:
-    distributions: list[Distribution]
-    which_c: Tensor
-    tokens_c: Tensor
-    temperature: float
+    def scores(self, logits_nv: Tensor) -> tuple[Tensor, Tensor]:
+        """For each choice, the log-probability of its token and the entropy, over the tokens that it allowed."""
+        logprobs_c, entropies_d = _Scores.apply(logits_nv, self)  # type: ignore[no-untyped-call]
+        return logprobs_c, entropies_d[self.among.which_c]
+
+    @torch.no_grad()
+    def kept_mass(self, logits_nv: Tensor, cutoff: Cutoff) -> Tensor:
+        """For each choice, the log of the probability that vLLM's cutoff leaves."""
+        masses = [cut_off(logprobs_pv, cutoff, as_vllm=True).logsumexp(1) for *_, logprobs_pv in self.pieces(logits_nv)]
+        return torch.cat(masses)[self.among.which_c]
 
     def pieces(self, logits_nv: Tensor) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor], Tensor]]:
-        """Yields a few distributions at a time, with their choices, the places of their tokens and the log-
-        probabilities.
-        """
-        size = max(1, PIECE[logits_nv.device.type] // logits_nv.shape[1])
-        for first in range(0, len(self.distributions), size):
+        """Yields a few distributions at a time: their choices, the places of those tokens, and log-probabilities."""
+        among, size = self.among, max(1, (CPU_PIECE if logits_nv.is_cpu else GPU_PIECE) // logits_nv.shape[1])
+        for first in range(0, len(among), size):
             piece = slice(first, first + size)
-            [chosen_k] = torch.where((self.which_c >= piece.start) & (self.which_c < piece.stop))
-            logits_pv = restricted_logits(logits_nv, self.distributions[piece]).div_(self.temperature)
-            at = self.which_c[chosen_k] - first, self.tokens_c[chosen_k]
-            yield piece, chosen_k, at, logits_pv.log_softmax(dim=1)
+            chosen_k = self._order_c[slice(*np.searchsorted(self._sorted_which, [piece.start, piece.stop]))]
+            at = among.which_c[chosen_k] - first, among.extra[0][chosen_k]
+            yield piece, chosen_k, at, among.logits(logits_nv, piece).div_(self.temperature).log_softmax(dim=1)
 
 
 class _Scores(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits_nv: Tensor, choices: _Choices) -> tuple[Tensor, Tensor]:
-        logprobs_c = torch.empty_like(choices.which_c, dtype=torch.float32)
-        entropies_d = logprobs_c.new_empty(len(choices.distributions))
+    def forward(context: Any, logits_nv: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
+        logprobs_c = torch.empty_like(choices.among.which_c, dtype=torch.float32)
+        entropies_d = logprobs_c.new_empty(len(choices.among))
         for piece, chosen_k, at, logprobs_pv in choices.pieces(logits_nv):
             logprobs_c[chosen_k] = logprobs_pv[at]
             entropies_d[piece] = -logprobs_pv.exp().mul_(logprobs_pv.clamp_(min=_FORBIDDEN)).sum(dim=1)
@@ -73,8 +80,8 @@ class _Scores(torch.autograd.Function):
         """
         (logits_nv, entropies_d), choices = context.saved_tensors, context.choices
         for_logprobs_c, for_entropies_d = (gradient / choices.temperature for gradient in gradients)
-        offsets_d = (for_entropies_d * entropies_d).index_put_((choices.which_c,), for_logprobs_c, accumulate=True)
-        origins_d = torch.tensor([one.origin for one in choices.distributions], device=logits_nv.device)
+        which_c, origins_d = choices.among.which_c, choices.among.origins_d
+        offsets_d = (for_entropies_d * entropies_d).index_put_((which_c,), for_logprobs_c, accumulate=True)
         for_logits_nv = torch.zeros_like(logits_nv)
         for piece, chosen_k, at, logprobs_pv in choices.pieces(logits_nv):
             chances_pv = logprobs_pv.exp()

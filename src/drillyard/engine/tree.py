@@ -1,44 +1,64 @@
 """The tuned path: a token shared by several sequences is computed once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drillyard.engine.activation_cache import ActivationCache
-from drillyard.engine.attention import KeyValueCache, enable_tree_attention, forward_nodes
-from drillyard.engine.base import Choice, Engine
+from drillyard.engine.attention import TreeLayout
+from drillyard.engine.caches import KeyValueCache, LaneLayout, Lanes, lane_length
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.head import narrowed_head
 from drillyard.engine.linear import patch_linear
 from drillyard.engine.lora import patch_lora
+from drillyard.engine.memory import cache_tokens
+from drillyard.engine.passes import enable_layouts, run_pass
+from drillyard.engine.plain import PlainEngine
 from drillyard.engine.recompute import mark_recomputed_layers, recomputing
-from drillyard.engine.rows import Row
+from drillyard.engine.rows import Allowed, Cutoff, Indices, Row
 from drillyard.engine.sequence_state import SequenceState, choose
 from drillyard.engine.shared_prefix import SharedPrefix
-from drillyard.engine.trie import ROOT, Trie, common_prefix, pack_shared, shared_size
+from drillyard.engine.trie import (
+    Segment,
+    Trie,
+    common_prefix,
+    in_passes,
+    pack_for_sampling,
+    pack_padded,
+    pack_shared,
+    shared_size,
+)
 
-#: For the keys and values that sampling keeps between turns.
-CPU_CACHE_BYTES = 256 * 1024**2
-GPU_CACHE_SHARE = 0.1
 #: The tokens that a shared prefix must spare the trees to pay for its own pass.
-MIN_PREFIX_SAVING = 64
+CPU_PREFIX_SAVING, GPU_PREFIX_SAVING = 64, 4096
 
 
-class TreeEngine(Engine):
+class TreeEngine(PlainEngine):
     name = "tree"
 
-    def __init__(self, model: Any, grammars: Grammars, stop_ids: Sequence[int], token_budget: int) -> None:
-        super().__init__(model, grammars, stop_ids, token_budget)
-        enable_tree_attention(model)
+    def __init__(
+        self,
+        model: Any,
+        grammars: Grammars,
+        stop_ids: Sequence[int],
+        token_budget: int,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(model, grammars, stop_ids, token_budget, dtype)
+        #: A CPU is short of arithmetic and a GPU of time on its host, so they take different shortcuts.
+        self.on_cpu = self.device.type == "cpu"
+        self._reach = _reach(model.config.get_text_config())
         self._activations, self._activation_room = ActivationCache(), 0
         self._prefix: SharedPrefix | None = None
+        enable_layouts(model)
         patch_linear(model)
         mark_recomputed_layers(model)
         patch_lora(model, self._activations)
-        self.cache_tokens = _cache_tokens(model)
+        self.cache_tokens = cache_tokens(model, self.dtype)
         self.reset_cache()
 
     def reset_cache(self) -> None:
@@ -49,7 +69,8 @@ class TreeEngine(Engine):
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
         # Checkpointing is there to save memory, and its second pass through a layer must go as the first did.
-        self._activation_room = 0 if self.model.is_activation_checkpointing else self.token_budget
+        keeps = self.on_cpu and not self.sharded and not self.model.is_activation_checkpointing
+        self._activation_room = self.token_budget if keeps else 0
         self.reset_cache()
         try:
             yield
@@ -58,17 +79,23 @@ class TreeEngine(Engine):
             self.reset_cache()
 
     def batches(self, rows: Sequence[Row]) -> list[list[int]]:
-        return pack_shared([row.needed() for row in rows], self.token_budget)
+        near = [index for index, row in enumerate(rows) if self._reaches(row)]
+        far = [index for index, row in enumerate(rows) if not self._reaches(row)]
+        trees = pack_shared([rows[index].needed() for index in near], self.token_budget)
+        padded = super().batches([rows[index] for index in far])
+        return [[near[i] for i in tree] for tree in trees] + [[far[i] for i in batch] for batch in padded]
 
     @contextmanager
     def updating(self, rows: Sequence[Row]) -> Iterator[list[list[int]]]:
         batches, prefix = self.batches(rows), Trie()
         self._cache = KeyValueCache()  # The update needs its memory.
         # Without the contexts' last tokens, whose logits the trees need.
-        prefix.add(common_prefix([row.context[:-1] for row in rows]) if rows else ())
-        if len(prefix) * (len(batches) - 1) >= MIN_PREFIX_SAVING:
-            with self._activations.recalling(prefix.twins(self._trie), self.model.device, last=False):
-                shared = SharedPrefix(self.model, prefix)
+        segment = prefix.add(common_prefix([row.context[:-1] for row in rows]) if rows else ())
+        pays = len(prefix) * (len(batches) - 1) >= (CPU_PREFIX_SAVING if self.on_cpu else GPU_PREFIX_SAVING)
+        # A sharded model's layers expect each forward pass to be followed by its own backward pass.
+        if pays and not self.sharded:
+            with self.precision(), self._activations.recalling(prefix.twins(self._trie), last=False):
+                shared = SharedPrefix(self.network, segment, self.device)
             self._prefix = shared if shared.has_graph else None
         try:
             yield batches
@@ -78,84 +105,124 @@ class TreeEngine(Engine):
             self._prefix = None
             self.reset_cache()
 
-    def _predict(self, rows: Sequence[Row], choices: Sequence[Choice]) -> tuple[Tensor, list[int]]:
-        trie = Trie()
-        paths = [trie.add(row.needed()) for row in rows]
-        nodes = [paths[choice.row][len(rows[choice.row].context) + choice.position - 1] for choice in choices]
-        wanted = {node: index for index, node in enumerate(sorted(set(nodes)))}
-        with narrowed_head(self.model, (choice.allowed for choice in choices)):
-            return self._forward(trie, list(wanted)), [wanted[node] for node in nodes]
+    def _reaches(self, row: Row) -> bool:
+        return len(row.context) + len(row.sampled) <= self._reach
 
-    def _forward(self, trie: Trie, wanted: Sequence[int]) -> Tensor:
+    def _predict(self, rows: Sequence[Row]) -> tuple[Tensor, Indices]:
+        if not all(map(self._reaches, rows)):
+            return super()._predict(rows)
         # A pass without gradients may be that of the reference policy, whose adapter neither cache has seen.
-        if not torch.is_grad_enabled():
-            return forward_nodes(self.model, trie, range(len(trie)), wanted)
-        first = len(self._prefix) if self._prefix else 0
-        with recomputing(), self._activations.recalling(trie.twins(self._trie)[first:], self.model.device, last=True):
-            return forward_nodes(self.model, trie, range(first, len(trie)), wanted, self._prefix)
+        learning = torch.is_grad_enabled()
+        trie, prefix = Trie(), self._prefix if learning else None
+        first = len(trie.add(prefix.tokens if prefix else ()).path)
+        needed = [row.needed() for row in rows]
+        # In this order a turn comes after those that continue it, and adds no segment of its own.
+        added = {index: trie.add(needed[index]) for index in sorted(range(len(rows)), key=needed.__getitem__)[::-1]}
+        nodes_c = np.concatenate([added[i].path[len(row.context) + row.choices - 1] for i, row in enumerate(rows)])
+        layout = TreeLayout(list(added.values()), nodes_c, self.device, prefix)
+        recalling = (
+            self._activations.recalling(trie.twins(self._trie)[first:], last=True) if learning else nullcontext()
+        )
+        choosing = [mask for row in rows for mask in row.masks[0] if mask is None or mask.count > 1]
+        with self._head(choosing), recomputing(), recalling:
+            return run_pass(self.network, layout), np.searchsorted(layout.wanted_nodes, nodes_c)
 
-    def _complete(self, drafts: Sequence[SequenceState], temperature: float) -> None:
-        for wave in pack_shared([draft.prompt.context for draft in drafts], self.cache_tokens):
+    def _head(self, choices: Sequence[Allowed | None]) -> AbstractContextManager[None]:
+        return narrowed_head(self.network, choices) if self.on_cpu else nullcontext()
+
+    @property
+    def _guesses(self) -> bool:
+        return self.on_cpu
+
+    def _complete(self, drafts: Sequence[SequenceState], temperature: float, cutoff: Cutoff) -> None:
+        super()._complete([draft for draft in drafts if draft.longest > self._reach], temperature, cutoff)
+        drafts = [draft for draft in drafts if draft.longest <= self._reach]
+        if self.on_cpu:
+            contexts, answers = [d.prompt.context for d in drafts], [d.prompt.max_new_tokens for d in drafts]
+            waves, decode = pack_for_sampling(contexts, answers, self.cache_tokens), self._decode_in_tree
+        else:
+            waves, decode = (
+                pack_padded([lane_length(d.longest) for d in drafts], self.cache_tokens),
+                self._decode_in_lanes,
+            )
+        for wave in waves:
             try:
-                self._complete_wave([drafts[index] for index in wave], temperature)
+                decode([drafts[index] for index in wave], temperature, cutoff)
             except BaseException:
                 self.reset_cache()  # The trie may be ahead of the cache.
                 raise
 
-    def _complete_wave(self, drafts: list[SequenceState], temperature: float) -> None:
-        self._make_room([draft.prompt.context for draft in drafts])
-        # Each draft, its last node that has been computed, and its tokens below that.
-        live = [(draft, ROOT, [*draft.prompt.context, *draft.tokens]) for draft in drafts]
-        while live:
-            start, guesses = len(self._trie), []
-            for draft, parent, tokens in live:
-                guess = draft.guess()
-                guesses.append((draft, self._trie.add(tokens + guess, parent)[len(tokens) - 1 :]))
-            wanted = {node: index for index, node in enumerate(sorted({n for _, path in guesses for n in path}))}
-            with narrowed_head(self.model, (draft.allowed for draft, _ in guesses)):
-                logits_nv = self._run(start, list(wanted))
-            live = []
+    def _decode_in_tree(self, drafts: list[SequenceState], temperature: float, cutoff: Cutoff) -> None:
+        """Answers that go alike share their nodes, and guessed tokens ride along."""
+        self._make_room(drafts, sum(draft.prompt.max_new_tokens for draft in drafts))
+        while drafts:
+            guesses = [draft.guess() for draft in drafts]
+            logits_nv, origins, _ = self._extend(drafts, guesses)
+            waiting = list(zip(drafts, guesses, origins, strict=True))
             # A guessed token stands only if the draft draws that very token.
-            while guesses:
-                written = [len(draft.tokens) for draft, _ in guesses]
-                choose(
-                    [draft for draft, _ in guesses], logits_nv, [wanted[path[0]] for _, path in guesses], temperature
-                )
-                confirmed = []
-                for (draft, path), count in zip(guesses, written, strict=True):
-                    if draft.done:
-                        continue
-                    if path[1:] and draft.tokens[count] == self._trie.tokens[path[1]]:
-                        confirmed.append((draft, path[1:]))
-                    else:
-                        live.append((draft, path[0], draft.tokens[count:]))
-                guesses = confirmed
-            live.sort(key=lambda entry: entry[1])  # Relatives then share attention blocks.
+            while waiting:
+                choose([one[0] for one in waiting], logits_nv, [one[2][0] for one in waiting], temperature, cutoff)
+                waiting = [
+                    (draft, guess[1:], ahead[1:])
+                    for draft, guess, ahead in waiting
+                    if not draft.done and draft.tokens[-1:] == guess[:1]
+                ]
+            drafts = [draft for draft in drafts if not draft.done]
 
-    def _make_room(self, contexts: Sequence[tuple[int, ...]]) -> None:
-        """If the cache cannot take these contexts too, keep only what it holds of them already."""
-        kept = self._trie.lineage(map(self._trie.find, set(contexts)))
-        if len(self._trie) + shared_size(contexts) - len(kept) > self.cache_tokens:
-            self._trie = self._trie.subset(kept)
-            self._cache.keep(kept)
+    def _decode_in_lanes(self, drafts: list[SequenceState], temperature: float, cutoff: Cutoff) -> None:
+        """The prompts run as a tree, and then each answer goes on in a lane of its own."""
+        self._make_room(drafts, sum(len(draft.tokens) for draft in drafts))
+        logits_nv, origins, paths = self._extend(drafts, [[]] * len(drafts))
+        choose(drafts, logits_nv, [ahead[0] for ahead in origins], temperature, cutoff)
+        lanes = Lanes(self._cache, paths, max(draft.longest for draft in drafts), self.device)
+        while live := {lane: draft for lane, draft in enumerate(drafts) if not draft.done}:
+            added = {
+                lane: draft.tokens[lanes.filled[lane] - len(draft.prompt.context) :] for lane, draft in live.items()
+            }
+            logits_nv = run_pass(self.network, LaneLayout(lanes, added))
+            choose(list(live.values()), logits_nv, range(len(live)), temperature, cutoff)
+
+    def _make_room(self, drafts: Sequence[SequenceState], answer_tokens: int) -> None:
+        """If the cache cannot take these contexts and answers too, keeps only what it holds of the contexts."""
+        contexts = {draft.prompt.context for draft in drafts}
+        kept, nodes = self._trie.within(contexts)
+        if len(self._trie) + shared_size(contexts) - len(kept) + answer_tokens > self.cache_tokens:
+            self._trie = kept
+            self._cache.keep(nodes, self.device)
             self._activations.clear(self._activation_room)
+        self._cache.limit = self.cache_tokens
 
-    def _run(self, start: int, wanted: Sequence[int]) -> Tensor:
-        """Compute the nodes from `start` on, and return the logits at the wanted ones, which are in order."""
-        # An older node runs again if nobody asked for its logits then.
-        nodes = [node for node in wanted if node < start] + list(range(start, len(self._trie)))
-        logits, asked = [], set(wanted)
-        for first in range(0, len(nodes), self.token_budget):
-            part = nodes[first : first + self.token_budget]
-            with self._activations.keeping(part):
-                logits.append(forward_nodes(self.model, self._trie, part, [n for n in part if n in asked], self._cache))
-        return torch.cat(logits) if logits[1:] else logits[0]
+    def _extend(
+        self, drafts: Sequence[SequenceState], guesses: Sequence[list[int]]
+    ) -> tuple[Tensor, list[list[int]], list[Indices]]:
+        """Runs what the cache lacks of each draft and its guess.
+
+        Returns logits; for each draft, the rows of those after its last token and after each guessed one; and its path.
+        """
+        start, segments, paths, wanted = len(self._trie), [], [], []
+        again: dict[int, Segment] = {}
+        for draft, guess in zip(drafts, guesses, strict=True):
+            sequence = (*draft.prompt.context, *draft.tokens, *guess)
+            segments.append(self._trie.add(sequence))
+            paths.append(path := segments[-1].path)
+            wanted.append(path[-len(guess) - 1 :])
+            # An older node runs again, since its logits were not kept.
+            for end in range(len(path) - len(guess), segments[-1].start + 1):
+                if path[end - 1] < start:
+                    again[path[end - 1]] = Segment(sequence[end - 1 : end], path[:end])
+        logits, asked = [], np.unique(np.concatenate(wanted))
+        with self._head([draft.allowed for draft in drafts]):
+            for part in in_passes([*(again[node] for node in sorted(again)), *segments], self.token_budget):
+                layout = TreeLayout(part, asked, self.device, self._cache)
+                with self._activations.keeping(layout.nodes):
+                    logits.append(run_pass(self.network, layout))
+        origins = [np.searchsorted(asked, nodes).tolist() for nodes in wanted]
+        return torch.cat(logits) if logits[1:] else logits[0], origins, paths
 
 
-def _cache_tokens(model: Any) -> int:
-    config, device = model.config.get_text_config(), model.device
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    on_gpu = device.type == "cuda"
-    room = GPU_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else CPU_CACHE_BYTES
-    return int(room // (2 * config.num_hidden_layers * heads * head * model.dtype.itemsize))
+def _reach(config: Any) -> float:
+    """The longest row that a tree takes. Beyond it, some position encodings change with the length of the batch."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else float("inf")

@@ -1,129 +1,138 @@
 """Token sequences stored so that a shared prefix exists once."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
 import numpy as np
-from numpy.typing import NDArray
 
-ROOT = -1
+from drillyard.engine.rows import Indices
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of nodes, each the child of the one before. Attending causally to its path, it sees just its ancestors."""
+
+    tokens: Tokens
+    #: The nodes from the root to its last one.
+    path: Indices
+
+    @property
+    def start(self) -> int:
+        return len(self.path) - len(self.tokens)
+
+    @property
+    def nodes(self) -> Indices:
+        return self.path[self.start :]
+
+    @property
+    def positions(self) -> Indices:
+        return np.arange(self.start, len(self.path))
+
+    def cut(self, first: int, stop: int) -> "Segment":
+        return Segment(self.tokens[first:stop], self.path[: self.start + stop])
 
 
 class Trie:
-    """A prefix tree of token sequences.
+    """A prefix tree of token sequences. It works on whole sequences, so Python does nothing for each token.
 
     Nodes are numbered as they are added, so a parent always precedes its children.
     """
 
     def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.parents: list[int] = []
-        self.positions: list[int] = []
-        self._children: dict[tuple[int, int], int] = {}
+        #: The sequences that end at a leaf, in order, and the nodes of each.
+        self._leaves: list[Tokens] = []
+        self._paths: list[Indices] = []
+        self._size = 0
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return self._size
 
-    def add(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:
-        """The node of each token, below `parent`."""
-        path = []
-        for token in tokens:
-            node = self._children.setdefault((parent, token), len(self.tokens))
-            if node == len(self.tokens):
-                self.tokens.append(token)
-                self.parents.append(parent)
-                self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
-            path.append(node)
-            parent = node
-        return path
+    def add(self, sequence: Tokens) -> Segment:
+        """Adds a sequence. The segment has its whole path, and those of its tokens that were new."""
+        known = self.find(sequence)
+        new = sequence[len(known) :]
+        path = np.concatenate([known, np.arange(self._size, self._size + len(new))])
+        if new:
+            self._size += len(new)
+            self._insert(sequence, path)
+        return Segment(new, path)
 
-    def find(self, tokens: Iterable[int]) -> int:
-        """The deepest node that already exists on the way to these tokens."""
-        node = ROOT
-        for token in tokens:
-            if (node, token) not in self._children:
-                break
-            node = self._children[node, token]
-        return node
+    def find(self, sequence: Tokens) -> Indices:
+        """The nodes that already exist on the way to these tokens."""
+        # In sorted order, no leaf shares more with a sequence than one of its two neighbours.
+        place, best = bisect_left(self._leaves, sequence), np.arange(0)
+        for index in range(max(0, place - 1), min(place + 1, len(self._leaves))):
+            if (length := _common_length(self._leaves[index], sequence)) > len(best):
+                best = self._paths[index][:length]
+        return best
 
-    def twins(self, other: "Trie") -> list[int | None]:
-        """For each node, the other trie's node with the same past, if it has one."""
-        twins: dict[int, int | None] = {ROOT: ROOT}
-        for node, (parent, token) in enumerate(zip(self.parents, self.tokens, strict=True)):
-            above = twins[parent]
-            twins[node] = None if above is None else other._children.get((above, token))
-        return list(twins.values())[1:]
+    def twins(self, other: "Trie") -> Indices:
+        """For each node, the other trie's node with the same past, or -1."""
+        twins = np.full(self._size, -1)
+        for leaf, path in zip(self._leaves, self._paths, strict=True):
+            found = other.find(leaf)
+            twins[path[: len(found)]] = found
+        return twins
 
-    def lineage(self, nodes: Iterable[int]) -> list[int]:
-        """These nodes and all their ancestors, in order."""
-        found = {ROOT}
-        for node in nodes:
-            while node not in found:
-                found.add(node)
-                node = self.parents[node]
-        return sorted(found)[1:]
+    def within(self, sequences: Iterable[Tokens]) -> tuple["Trie", Indices]:
+        """A trie of only the nodes on the way to these sequences, and the old number of each of its nodes."""
+        kept = Trie()
+        for sequence in sequences:
+            kept.add(sequence[: len(self.find(sequence))])
+        return kept, kept.twins(self)
 
-    def subset(self, lineage: Sequence[int]) -> "Trie":
-        """A trie of a lineage's nodes, renumbered in the same order."""
-        kept, renumbered = Trie(), {ROOT: ROOT}
-        for node in lineage:
-            [renumbered[node]] = kept.add([self.tokens[node]], renumbered[self.parents[node]])
-        return kept
-
-    def blocks(self, queries: Sequence[int], max_waste: int, per_key: int = 0) -> list[list[int]]:
-        """Runs of queries to attend together, each with few pairs of a query and an unrelated node.
-
-        A run ends at `max_waste` such pairs, and `per_key` more for each key that the next run would gather again.
-        """
-        blocks: list[list[int]] = []
-        keys: set[int] = set()
-        waste = 0
-        for query in queries:
-            node, added = query, []
-            while node != ROOT and node not in keys:
-                added.append(node)
-                node = self.parents[node]
-            waste += (
-                len(keys) + len(added) - self.positions[query] - 1 + (len(blocks[-1]) if blocks else 0) * len(added)
-            )
-            if not blocks or waste > max_waste + per_key * self.positions[query]:
-                blocks.append([])
-                keys, waste = set(self.lineage([query])), 0
-            else:
-                keys.update(added)
-            blocks[-1].append(query)
-        return blocks
-
-    def visibility(self, queries: Sequence[int]) -> tuple[list[int], NDArray[np.bool_]]:
-        """The nodes that any query attends to, and a mask [query, node] of which one sees which."""
-        keys = self.lineage(queries)
-        sizes = dict.fromkeys([ROOT, *keys], 1)
-        for node in reversed(keys):
-            sizes[self.parents[node]] += sizes[node]
-        # In depth-first order a subtree is an interval, so ancestry takes two comparisons.
-        entries, next_free = {}, {ROOT: 0}
-        for node in keys:
-            entries[node] = next_free[self.parents[node]]
-            next_free[self.parents[node]] += sizes[node]
-            next_free[node] = entries[node] + 1
-        first = np.array([entries[node] for node in keys])
-        last = first + np.array([sizes[node] for node in keys])
-        at = np.array([entries[node] for node in queries])[:, None]
-        return keys, (first <= at) & (at < last)
+    def _insert(self, leaf: Tokens, path: Indices) -> None:
+        place = bisect_left(self._leaves, leaf)
+        continues = place > 0 and leaf[: len(self._leaves[place - 1])] == self._leaves[place - 1]
+        self._leaves[place - continues : place] = [leaf]
+        self._paths[place - continues : place] = [path]
 
 
-def common_prefix(sequences: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def in_passes(segments: Iterable[Segment], token_budget: int) -> Iterator[list[Segment]]:
+    """Segments in order, cut so that each pass holds at most that many tokens."""
+    held, room = [], token_budget
+    for segment in segments:
+        first = 0
+        while first < len(segment.tokens):
+            held.append(segment.cut(first, first + room))
+            first, room = first + room, room - len(held[-1].tokens)
+            if not room:
+                yield held
+                held, room = [], token_budget
+    if held:
+        yield held
+
+
+def common_prefix(sequences: Sequence[Tokens]) -> Tokens:
     first, last = min(sequences), max(sequences)
     return first[: _common_length(first, last)]
 
 
-def shared_size(sequences: Iterable[tuple[int, ...]]) -> int:
+def shared_size(sequences: Iterable[Tokens]) -> int:
     """The nodes that a trie of these sequences would have."""
     ordered = [(), *sorted(set(sequences))]
     return sum(len(sequence) - _common_length(previous, sequence) for previous, sequence in pairwise(ordered))
 
 
-def pack_shared(sequences: Sequence[tuple[int, ...]], token_budget: int) -> list[list[int]]:
+def pack_for_sampling(contexts: Sequence[Tokens], answers: Sequence[int], room: int) -> list[list[int]]:
+    """Indices of contexts, grouped so that each group's trie has room for its answers of these lengths too."""
+    groups: list[list[int]] = []
+    size = 0
+    for index in sorted(range(len(contexts)), key=contexts.__getitem__):
+        whole = len(contexts[index]) + answers[index]
+        size += whole - (_common_length(contexts[groups[-1][-1]], contexts[index]) if groups else 0)
+        if not groups or size > room:
+            groups.append([])
+            size = whole
+        groups[-1].append(index)
+    return groups
+
+
+def pack_shared(sequences: Sequence[Tokens], token_budget: int) -> list[list[int]]:
     """Indices of sequences, grouped so that each group's trie fits the budget.
 
     A sequence that another one continues, as a later turn does an earlier, goes with that one at no cost.
@@ -131,7 +140,7 @@ def pack_shared(sequences: Sequence[tuple[int, ...]], token_budget: int) -> list
     """
     groups: list[list[int]] = []
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    previous: tuple[int, ...] = ()
+    previous: Tokens = ()
     waiting, size = [], 0
     for index, following in zip_longest(order, order[1:]):
         sequence = sequences[index]
@@ -149,16 +158,18 @@ def pack_shared(sequences: Sequence[tuple[int, ...]], token_budget: int) -> list
     return groups
 
 
-def pack_padded(sequences: Sequence[Sequence[int]], token_budget: int) -> list[list[int]]:
-    """Indices of sequences, grouped so that each padded batch fits the budget."""
+def pack_padded(lengths: Sequence[int], token_budget: int) -> list[list[int]]:
+    """Indices of sequences of these lengths, grouped so that each padded batch fits the budget."""
     groups: list[list[int]] = []
-    for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
-        if not groups or (len(groups[-1]) + 1) * len(sequences[index]) > token_budget:
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if not groups or (len(groups[-1]) + 1) * lengths[index] > token_budget:
             groups.append([])
         groups[-1].append(index)
     return groups
 
 
-def _common_length(left: Sequence[int], right: Sequence[int]) -> int:
-    pairs = enumerate(zip(left, right, strict=False))
-    return next((position for position, (a, b) in pairs if a != b), min(len(left), len(right)))
+def _common_length(left: Tokens, right: Tokens) -> int:
+    most = min(len(left), len(right))
+    if left[:most] == right[:most]:
+        return most
+    return bisect_right(range(most), False, key=lambda end: left[: end + 1] != right[: end + 1])

@@ -48,7 +48,7 @@ def measure_fidelity(
 
 
 def _logprobs(player: ModelPlayer, rows: Sequence[Row]) -> list[float]:
-    engine = player.loaded[0]
+    engine = player.engine
     # A user's adapter may bring tokens that the base lacks. Any other token serves to show how far off the base is.
     known = partial(min, engine.model.get_input_embeddings().num_embeddings - 1)
     rows = [

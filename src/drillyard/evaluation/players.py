@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from drillyard.store.results import read_report
 
 if TYPE_CHECKING:
     from drillyard.engine.base import Engine
+    from drillyard.engine.sampler import Sampler
     from drillyard.models.chat import Chat
     from drillyard.models.policy import ModelPolicy
     from drillyard.registry.versions import Version
@@ -50,6 +52,9 @@ class Player(ABC):
     def release(self) -> None:  # noqa: B027 (only models hold memory)
         """Free what `policy` loaded."""
 
+    def sampler_name(self) -> str | None:
+        return None
+
     def plays(self, scenarios: Sequence[Scenario], *, unconstrained: bool = False) -> Plays:
         """Its episodes on some scenarios.
 
@@ -65,7 +70,7 @@ class Player(ABC):
                 )
             transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
             results = [one.result(context.env.seats[one.scenario.seat]) for one in played]
-            record = Plays(episodes=results, transcripts=transcripts)
+            record = Plays(episodes=results, transcripts=transcripts, sampler=self.sampler_name())
             (folder / PLAYS).write_bytes(record.encode())
 
         inputs = {
@@ -112,6 +117,7 @@ class ModelPlayer(Player):
         super().__init__(context, name)
         self._digest = digest
         self._folders = folders
+        self._held = ExitStack()
 
     def identity(self, grammar: bool) -> dict[str, Any]:
         recipe = self.recipe
@@ -121,33 +127,57 @@ class ModelPlayer(Player):
             "decoding": recipe.decoding.model_dump(mode="json") | {"grammar": grammar},
             "max_new_tokens": recipe.train.max_new_tokens,
             "compute": recipe.compute.arithmetic(),
+            "vllm": recipe.train.vllm is not None,
         }
 
     @cached_property
-    def loaded(self) -> tuple["Engine", "Chat"]:
+    def _chat(self) -> "Chat":
         from drillyard.models.chat import Chat
+
+        return Chat(self._folders()[0], self.recipe.decoding)
+
+    @cached_property
+    def engine(self) -> "Engine":
         from drillyard.models.hardware import choose_hardware
         from drillyard.models.loading import build_engine, load_for_play
 
-        compute = self.context.recipe.compute
-        hardware = choose_hardware(compute)
-        folder, weights = self._folders()
-        chat = Chat(folder, self.recipe.decoding)
-        return build_engine(load_for_play(folder, hardware, weights), chat, compute), chat
+        compute, (folder, weights) = self.context.recipe.compute, self._folders()
+        return build_engine(load_for_play(folder, choose_hardware(compute), weights), self._chat, compute)
+
+    @cached_property
+    def _sampler(self) -> "Sampler":
+        from drillyard.models.hardware import choose_hardware
+        from drillyard.models.samplers import playing_with_vllm
+
+        # The run's recipe decides, so that a candidate and its rivals have the same sampler.
+        recipe = self.context.recipe
+        vllm = playing_with_vllm(recipe, choose_hardware(recipe.compute), self._chat, *self._folders())
+        return self._held.enter_context(vllm) or self.engine
 
     def policy(self, grammar: bool, temperature: float = 0.0) -> "ModelPolicy":
+        """With a temperature it always uses the built-in engine, whose `token_logprobs` are then wanted too."""
         from drillyard.models.policy import model_policy
 
+        sampler = self.engine if temperature else self._sampler
         # Cached keys differ by rounding from fresh ones, and a play must not depend on what was played before it.
-        self.loaded[0].reset_cache()
-        policy = model_policy(*self.loaded, self.recipe, temperature=temperature, unconstrained=not grammar)
+        sampler.reset_cache()
+        policy = model_policy(sampler, self._chat, self.recipe, temperature=temperature, unconstrained=not grammar)
         return replace(policy, prompts_must_fit=self.recipe is self.context.recipe)
 
+    def sampler_name(self) -> str:
+        return self._sampler.name
+
     def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
-        return self.policy(grammar).play(self.context.env, scenarios, seed=self.context.recipe.seed, watch=watch)
+        try:
+            return self.policy(grammar).play(self.context.env, scenarios, seed=self.context.recipe.seed, watch=watch)
+        except BaseException:
+            with self._held:  # A failure ends the server instead of putting it to sleep.
+                raise
 
     def release(self) -> None:
-        if self.__dict__.pop("loaded", None):
+        self._held.close()
+        self.__dict__.pop("_sampler", None)
+        if self.__dict__.pop("engine", None):
             from drillyard.models.hardware import release_memory
 
             release_memory()

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from drillyard.engine.grammar import Grammars
 from drillyard.engine.rows import Row
 from drillyard.envs import Message, Turn
 from drillyard.envs.protocol import Tool
@@ -88,6 +89,11 @@ class Chat:
                 f"model's {embeddings} embeddings. Call resize_token_embeddings(len(tokenizer)) and save the model "
                 "again, or restore the tokenizer that it came with."
             )
+
+    def grammars(self, config: Any = None) -> Grammars:
+        """What compiles grammars for this model. A loaded model's config may have a larger vocabulary than its file."""
+        size = (config or read_config(self._folder)).get_text_config().vocab_size
+        return Grammars(self.tokenizer, self.stop_ids, size)
 
     def grammar(self, turn: Turn, *, constrained: bool) -> str | None:
         with _as_input_error():

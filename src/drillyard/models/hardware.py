@@ -21,6 +21,8 @@ _MALLOC_OPTIONS = {-1: 128 * 1024**2, -3: 32 * 1024**2}
 class Hardware:
     device: str
     dtype: torch.dtype
+    #: One process holds a model that is too large for one GPU, with some of its layers on each.
+    spread: bool = False
 
     @property
     def precision(self) -> str:
@@ -34,14 +36,18 @@ def choose_hardware(compute: ComputeSettings) -> Hardware:
     device = "cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu"
     if device == "cuda" and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # cuDNN plans every new shape of attention at length, and each decoded token is a new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    spread = compute.shard and alone and device == "cuda" and torch.cuda.device_count() > 1
     if compute.precision != "auto":
-        return Hardware(device, getattr(torch, compute.precision))
+        return Hardware(device, getattr(torch, compute.precision), spread)
     if device == "cpu":
         # A processor without these instructions emulates bfloat16, several times slower than float32.
         native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
         return Hardware(device, torch.bfloat16 if native else torch.float32)
     native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Hardware(device, torch.bfloat16 if native_bf16 else torch.float16)
+    return Hardware(device, torch.bfloat16 if native_bf16 else torch.float16, spread)
 
 
 def count_processes(compute: ComputeSettings) -> int:

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import BitsAndBytesConfig, GenerationConfig
 
 from drillyard.engine.base import Engine
-from drillyard.engine.grammar import Grammars
+from drillyard.engine.memory import token_budget
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.selection import select_engine
 from drillyard.errors import InputError
@@ -54,11 +54,15 @@ def load_for_play(base: Path, hardware: Hardware, weights: Path | None) -> Any:
     return model.merge_and_unload() if isinstance(model, PeftModel) and hardware.dtype == torch.float32 else model
 
 
-def build_engine(model: Any, chat: Chat, compute: ComputeSettings) -> Engine:
-    grammars = Grammars(chat.tokenizer, chat.stop_ids, model.config.get_text_config().vocab_size)
-    if compute.engine == "plain":
-        return PlainEngine(model, grammars, chat.stop_ids, compute.token_budget)
-    engine, obstacle = select_engine(model, grammars, chat.stop_ids, compute.token_budget)
+def build_engine(
+    model: Any, chat: Chat, compute: ComputeSettings, dtype: torch.dtype | None = None, *, checkpointing: bool = False
+) -> Engine:
+    """`dtype` is that of the arithmetic, where the weights have another."""
+    grammars, dtype = chat.grammars(model.config), dtype or model.dtype
+    budget = compute.token_budget or token_budget(model, dtype, checkpointing=checkpointing)
+    if compute.engine == "plain" or len({parameter.device for parameter in model.parameters()}) > 1:
+        return PlainEngine(model, grammars, chat.stop_ids, budget, dtype)
+    engine, obstacle = select_engine(model, grammars, chat.stop_ids, budget, dtype)
     if obstacle:
         say(f"  Taking the slower plain path for this model: {obstacle}.")
     return engine
@@ -72,10 +76,11 @@ def _load_folder(folder: Path, hardware: Hardware, four_bit: bool) -> Any:
         with TemporaryDirectory() as merged:
             merge(folder, None, Path(merged), "bfloat16", stop_ids=[0])
             return _load_folder(Path(merged), hardware, four_bit)
+    device = torch.cuda.current_device() if hardware.device == "cuda" else "cpu"
     model = load_pretrained(
         folder,
         dtype=hardware.dtype,
-        device_map={"": torch.cuda.current_device() if hardware.device == "cuda" else "cpu"},
+        device_map="auto" if hardware.spread else {"": device},
         **({"quantization_config": _four_bit(hardware)} if four_bit else {}),
     ).model
     if not adapter.is_dir():

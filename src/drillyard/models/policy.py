@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from threading import Lock
 
-from drillyard.engine.base import Engine
-from drillyard.engine.rows import Prompt, Row
+from drillyard.engine.rows import NO_CUTOFF, Cutoff, Prompt, Row
+from drillyard.engine.sampler import Sampler
 from drillyard.envs import Environment, Scenario, Turn
 from drillyard.envs.tools import calls_schema
 from drillyard.errors import InputError
@@ -21,7 +22,7 @@ FIRST_BATCH, LARGEST_BATCH = 16, 256
 
 
 def model_policy(
-    engine: Engine, chat: Chat, recipe: Recipe, *, temperature: float = 0.0, unconstrained: bool = False
+    engine: Sampler, chat: Chat, recipe: Recipe, *, temperature: float = 0.0, unconstrained: bool = False
 ) -> "ModelPolicy":
     grammar = recipe.decoding.grammar and not unconstrained
     return ModelPolicy(engine, chat, recipe.train.max_new_tokens, grammar, temperature)
@@ -29,21 +30,29 @@ def model_policy(
 
 @dataclass(frozen=True)
 class ModelPolicy:
-    engine: Engine
+    engine: Sampler
     chat: Chat
     max_new_tokens: int
     grammar: bool
     temperature: float = 0.0
     #: If not, a first prompt that is too long loses the episode, as it would for a version that is being served.
     prompts_must_fit: bool = True
+    cutoff: Cutoff = NO_CUTOFF
+    _tokenising: Lock = field(default_factory=Lock)
+
+    @property
+    def concurrent(self) -> bool:
+        return self.engine.concurrent
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        prompts = [self._prompt(request) for request in requests]
-        rows = iter(self.engine.sample([prompt for prompt in prompts if prompt], self.temperature))
-        return [
-            self.chat.answer(request.turn, next(rows)) if prompt else Answer("", out_of_context=True)
-            for request, prompt in zip(requests, prompts, strict=True)
-        ]
+        with self._tokenising:
+            prompts = [self._prompt(request) for request in requests]
+        rows = iter(self.engine.sample([prompt for prompt in prompts if prompt], self.temperature, self.cutoff))
+        with self._tokenising:
+            return [
+                self.chat.answer(request.turn, next(rows)) if prompt else Answer("", out_of_context=True)
+                for request, prompt in zip(requests, prompts, strict=True)
+            ]
 
     def play(
         self, env: Environment, scenarios: Sequence[Scenario], *, seed: int, watch: Watcher | None = None
@@ -52,6 +61,8 @@ class ModelPolicy:
 
         It takes as many episodes at once as can keep their conversations in the engine's cache, going by the first few.
         """
+        if self.concurrent:
+            return play(env, self, scenarios, seed=seed, batch_size=LARGEST_BATCH, watch=watch)
         first = play(env, self, scenarios[:FIRST_BATCH], seed=seed, watch=watch)
         later_turns = [
             transition.answer.row for one in first for transition in one.transitions[1:] if transition.answer.row

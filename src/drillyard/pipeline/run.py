@@ -10,6 +10,7 @@ from drillyard.envs.user_code import naming_user_code
 from drillyard.lineage.attestor import Attestor
 from drillyard.lineage.chain import copied_to_mlflow
 from drillyard.lineage.signing import configured_trust
+from drillyard.models.vllm_server import close_idle_servers
 from drillyard.pipeline import check, evaluate, promote, publish, scenarios, train
 from drillyard.pipeline.resolve import dated_recipe
 from drillyard.pipeline.step import StepFunction
@@ -83,8 +84,11 @@ class Run:
         earlier = {name: finished_step(store, self.id, name) for name in step.and_earlier()[:-1]}
         for used in filter(None, [context.plan.user_code, *(done.manifest for done in earlier.values())]):
             store.leases.mark(used.kind, used.key)
-        with naming_user_code():
-            result = STEPS[step](context, earlier)
+        try:
+            with naming_user_code():
+                result = STEPS[step](context, earlier)
+        finally:
+            close_idle_servers()
         manifest, reused = result.manifest, store.computed == computed and not result.acted
         tracker.log_results(result.metrics)
         for name in copied_to_mlflow(manifest):

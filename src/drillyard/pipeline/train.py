@@ -99,31 +99,39 @@ class Training:
 
     def run(self, folder: Path) -> None:
         """Does this process's part of the training. Only rank 0 writes to the folder."""
-        from drillyard.training.distributed import is_rank_zero
+        from drillyard.models.hardware import choose_hardware
+        from drillyard.training import distributed
         from drillyard.training.grpo import GrpoRun
         from drillyard.training.learner import Learner
+        from drillyard.training.sharding import SHARDS
         from drillyard.training.tensorboard import EventWriter
 
         context, store, (start, losses) = self._context, self._context.store, self._start()
         drawn, validation = (read_scenarios(store, self._scenarios, name) for name in (TRAIN, VALIDATION))
-        listeners = [context.report_training]
+        recipe, listeners = context.recipe, [context.report_training]
+        steps = recipe.train.total_steps(len(drawn))
+        distributed.join(choose_hardware(recipe.compute).device)
+        checkpoint = self.checkpoints.latest() if steps else None
+        # A checkpoint that one GPU wrote goes on as it began.
+        shard = recipe.compute.shard and (checkpoint is None or (checkpoint / SHARDS).is_dir())
 
         def report(steps: Sequence[dict[str, float]]) -> None:
             for listener in listeners:
                 listener(steps)
 
         with ExitStack() as stack:
-            if context.recipe.train.tensorboard:
+            if recipe.train.tensorboard or "tensorboard" in recipe.train.trl.report_to:
                 events = EventWriter(context.workspace.home / "tensorboard" / context.recipe.name / context.plan.run_id)
                 listeners.append(stack.enter_context(closing(events)).report)
-            learner = stack.enter_context(Learner(context.recipe, context.start_folder, start))
+            learner = stack.enter_context(Learner(recipe, context.start_folder, start, shard=shard))
             history = TrainingHistory()
-            if context.recipe.train.steps:
+            if steps:
                 grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)
-                history = grpo.train(stack.enter_context(store.scratch()))
+                history = grpo.train(stack.enter_context(store.scratch()), checkpoint)
                 del grpo  # It holds the model, which the learner is about to free.
-            if is_rank_zero():
-                _write_result(learner, history, start, losses, folder)
+            learner.save(folder / WEIGHTS if distributed.is_rank_zero() else None)
+            if distributed.is_rank_zero():
+                _write_result(learner, history, steps, start, losses, folder)
 
     def _start(self) -> tuple[Path | None, list[float]]:
         """The weights at GRPO's step 0, unless they are the starting model's, and the warm start's losses."""
@@ -136,20 +144,19 @@ class Training:
 
 
 def _write_result(
-    learner: "Learner", history: TrainingHistory, start: Path | None, losses: list[float], folder: Path
+    learner: "Learner", history: TrainingHistory, steps: int, start: Path | None, losses: list[float], folder: Path
 ) -> None:
     from drillyard.report.plots import plot_rewards
 
     settings = learner.recipe.train
-    learner.save(folder / WEIGHTS)
     if start:
         shutil.copytree(start, folder / START)
     history.write(folder)
     plot_rewards(history.steps, folder / "reward_curve.png")
     stopped = None
-    if len(history.steps) < settings.steps:
+    if len(history.steps) < steps:
         stopped = (
-            f"Training stopped at step {len(history.steps)} of {settings.steps}: for {settings.max_flat_steps} steps "
+            f"Training stopped at step {len(history.steps)} of {steps}: for {settings.max_flat_steps} steps "
             "every group's rollouts scored alike, so there was nothing to learn from. Unless the task is solved, "
             "raise train.entropy_bonus or train.trl.temperature, or add train.warm_start_steps."
         )
@@ -158,6 +165,7 @@ def _write_result(
         device=learner.hardware.device,
         precision=learner.hardware.precision,
         engine=learner.engine.name,
+        sampler=history.sampler,
         stopped=stopped,
         warm_start_losses=losses,
     )

@@ -87,7 +87,19 @@ def _require_consistent(recipe: Recipe) -> None:
         raise InputError("4-bit weights cannot be trained. Set train.lora, or model.load_in_4bit: false.")
     recipe.promote.require_playable(recipe.evaluate.episodes)
     trl = recipe.train.trl
-    if trl.warmup_steps and trl.lr_scheduler_type == "constant":
+    if (trl.warmup_steps or trl.warmup_ratio) and trl.lr_scheduler_type == "constant":
         raise InputError(
-            "train.trl.lr_scheduler_type is constant, which ignores warmup_steps. Use constant_with_warmup."
+            "train.trl.lr_scheduler_type is constant, which ignores warmup_steps and warmup_ratio. "
+            "Use constant_with_warmup."
+        )
+    if trl.warmup_steps and trl.warmup_ratio:
+        raise InputError("train.trl has both warmup_steps and warmup_ratio. Remove one, or set warmup_steps to 0.")
+    if trl.num_train_epochs and not recipe.train.steps:
+        raise InputError("train.steps is 0, which turns GRPO off, but train.trl.num_train_epochs is set. Remove one.")
+    if recipe.train.vllm and recipe.compute.sampler == "builtin":
+        raise InputError("train.vllm chooses vLLM, but compute.sampler is builtin. Remove one.")
+    if recipe.compute.shard and (recipe.model.load_in_4bit or trl.optim in ("adamw_8bit", "adafactor")):
+        raise InputError(
+            "compute.shard cannot split 4-bit weights, nor the state of adamw_8bit or adafactor. "
+            "Set model.load_in_4bit: false and train.trl.optim: adamw_torch_fused."
         )

@@ -1,10 +1,15 @@
 """Settings of training, and of the hardware that it runs on."""
 
+from math import ceil
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from drillyard.recipe.section import Names, Real, Section, Whole
+from drillyard.recipe.section import Names, Real, Section, Texts, Whole
+
+#: TRL's own rates for GRPO and for supervised training. A LoRA adapter needs far higher ones.
+ALL_WEIGHTS_RATES = {"learning_rate": 1e-6, "warm_start_learning_rate": 2e-5}
+TRACKERS = ("none", "mlflow", "tensorboard", "wandb", "trackio", "comet_ml", "clearml", "swanlab", "dvclive")
 
 
 class LoraSettings(Section):
@@ -35,6 +40,18 @@ class TrlSettings(Section):
     """The weight of the KL penalty, which keeps the model near its start."""
     temperature: Real = Field(1.0, gt=0)
     """The sampling temperature of training rollouts. Evaluation is greedy."""
+    top_p: Real = Field(1.0, gt=0, le=1)
+    """Training rollouts draw only from the likeliest tokens that together have this probability."""
+    top_k: Whole = Field(0, ge=0)
+    """Training rollouts draw only from this many of the likeliest tokens. With 0, they draw from all."""
+    min_p: Annotated[Real, Field(ge=0, le=1)] | None = None
+    """Training rollouts draw no token whose probability is below this share of the likeliest token's."""
+    num_train_epochs: Annotated[Real, Field(gt=0, le=10_000)] | None = None
+    """The number of passes over the training scenarios. If it is set, it replaces `train.steps`."""
+    num_iterations: Whole = Field(1, ge=1, le=64)
+    """The number of optimiser steps on each batch of rollouts. Each of them counts towards `train.steps`."""
+    warmup_ratio: Annotated[Real, Field(ge=0, lt=1)] | None = None
+    """The share of all steps over which the learning rate rises."""
     warmup_steps: Real = Field(0, ge=0)
     """The number of steps over which the learning rate rises. A value below 1 is a share of all steps."""
     weight_decay: Real = Field(0.0, ge=0)
@@ -51,25 +68,54 @@ class TrlSettings(Section):
     """The small number that Adam adds to its denominator."""
     max_grad_norm: Real = Field(1.0, ge=0)
     """Gradients are clipped to this norm. With 0, they are not clipped."""
-    loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo"] = "dapo"
-    """How TRL normalises the loss over tokens and answers."""
+    loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"] = "dapo"
+    """Which of TRL's losses is minimised."""
+    epsilon: Real = Field(0.2, ge=0)
+    """How far below 1 the probability ratio may go before it is clipped. It acts from a batch's second iteration."""
+    epsilon_high: Annotated[Real, Field(ge=0)] | None = None
+    """How far above 1 the ratio may go; by default, `epsilon`. For the `cispo` loss, it is the largest ratio itself."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Whether each token has its own probability ratio, or all of an episode share their geometric mean (GSPO)."""
+    vllm_importance_sampling_correction: bool = True
+    """Whether to weight rollouts from vLLM by how much likelier the trained model finds them than vLLM did."""
+    vllm_importance_sampling_mode: Literal["sequence_mask", "sequence_truncate", "token_mask", "token_truncate"] = (
+        "sequence_mask"
+    )
+    """Whether that weight is an episode's or a token's, and whether one beyond its bounds is zeroed or cut to them."""
+    vllm_importance_sampling_clip_max: Annotated[Real, Field(gt=0)] | None = 3.0
+    """The upper bound of the weight that corrects for vLLM."""
+    vllm_importance_sampling_clip_min: Annotated[Real, Field(ge=0)] | None = None
+    """The lower bound of the weight that corrects for vLLM."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whether advantages are divided by the standard deviation of the group, of the batch or of neither."""
     mask_truncated_completions: bool = False
-    """Whether to leave answers that were cut off out of the loss."""
+    """Whether an episode with an answer that was cut off is left out of the loss."""
     use_bias_correction_kl: bool = True
     """Whether to use TRL's unbiased gradient of the KL penalty."""
     activation_checkpointing: bool = False
     """Whether to save memory by computing activations again in the backward pass."""
+    report_to: Texts = ()
+    """Further trackers that get the training metrics, such as `wandb`. MLflow always does."""
+
+    @field_validator("report_to")
+    @classmethod
+    def _known_trackers(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not set(names) <= set(TRACKERS):
+            raise ValueError(f"it may name only {', '.join(TRACKERS)}.")
+        return names
 
 
 class VllmSettings(Section):
     url: str | None = Field(None, pattern=r"^https?://\S+$")
     """The address of a vLLM server to sample from, instead of the training GPUs."""
-    gpu_memory_utilization: Real = Field(0.3, gt=0, lt=1)
-    """The share of each training GPU's memory that vLLM takes."""
+    shared_folder: str | None = Field(None, min_length=1)
+    """A folder for the adapter that the server at `url` sees under the same path. By default, a temporary one."""
+    gpu_memory_utilization: Annotated[Real, Field(gt=0, lt=1)] | None = None
+    """The share of each GPU's memory that vLLM takes while it samples. By default, it takes what is free."""
     max_model_length: Annotated[Whole, Field(ge=1)] | None = None
-    """The longest conversation, in tokens, that vLLM makes room for on the training GPUs."""
+    """The longest conversation, in tokens, that vLLM makes room for. By default, `decoding.max_context_tokens`."""
+    tensor_parallel_size: Annotated[Whole, Field(ge=1, le=64)] | None = None
+    """The number of GPUs that one copy of vLLM spans. By default it is one, or with `compute.shard` all of them."""
 
 
 class TrainSettings(Section):
@@ -82,7 +128,7 @@ class TrainSettings(Section):
     warm_start_file: str | None = Field(None, min_length=1)
     """A file of supervised examples that the warm start imitates instead of a script."""
     warm_start_learning_rate: Real = Field(1e-3, gt=0, le=1)
-    """The peak learning rate of the warm start."""
+    """The peak learning rate of the warm start. With `train.lora: null`, the default is 2e-5."""
     steps: Whole = Field(100, ge=0, le=1_000_000)
     """The number of GRPO's optimiser steps. With 0, the run is supervised only."""
     scenarios_per_step: Whole = Field(8, ge=1, le=4096)
@@ -92,7 +138,7 @@ class TrainSettings(Section):
     max_new_tokens: Whole = Field(32, ge=1, le=32_768)
     """The most tokens of one action."""
     learning_rate: Real = Field(3e-4, gt=0, le=1)
-    """The peak learning rate of GRPO."""
+    """The peak learning rate of GRPO. With `train.lora: null`, the default is 1e-6."""
     entropy_bonus: Real = Field(0.0, ge=0)
     """The weight of the entropy term, which keeps the model exploring."""
     max_flat_steps: Whole = Field(20, ge=1)
@@ -106,15 +152,28 @@ class TrainSettings(Section):
     tensorboard: bool = False
     """Whether to write TensorBoard events as well."""
     vllm: VllmSettings | None = None
-    """Settings for sampling rollouts with vLLM. With `{}`, vLLM shares the training GPUs."""
+    """Settings for vLLM. Giving any, or `{}`, chooses vLLM as the sampler."""
     lora: LoraSettings | None = LoraSettings()
     """The LoRA adapter's settings. With `null`, all weights are trained."""
     trl: TrlSettings = TrlSettings()
 
     def shaping(self) -> dict[str, Any]:
         """The settings that the result depends on. The files that two of them name count by their contents."""
-        unshaping = {"checkpoint_every", "tensorboard", "continue_from", "warm_start_file"}
-        return self.model_dump(mode="json", exclude=unshaping)
+        unshaping = {"checkpoint_every", "tensorboard", "continue_from", "warm_start_file", "vllm"}
+        settings = self.model_dump(mode="json", exclude=unshaping)
+        del settings["trl"]["report_to"]
+        return settings | {"vllm": self.vllm is not None}
+
+    def total_steps(self, scenarios: int) -> int:
+        """The number of optimiser steps, given how many training scenarios there turned out to be."""
+        if self.trl.num_train_epochs is None:
+            return self.steps
+        return ceil(self.trl.num_train_epochs * max(1, scenarios // self.scenarios_per_step) * self.trl.num_iterations)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rates_for_all_weights(cls, given: Any) -> Any:
+        return ALL_WEIGHTS_RATES | given if isinstance(given, dict) and given.get("lora", {}) is None else given
 
     @field_validator("group_size")
     @classmethod
@@ -131,11 +190,15 @@ class ComputeSettings(Section):
     """The number format that training and evaluation compute in."""
     engine: Literal["tree", "plain"] = "tree"
     """Whether a group's rollouts share their common prefix in a tree, or run as a padded batch."""
-    token_budget: Whole = Field(1024, ge=1)
-    """The most tokens in one pass of the update, unless one conversation is longer. Lower it to save memory."""
+    sampler: Literal["auto", "builtin", "vllm"] = "auto"
+    """What writes the answers. `auto` is vLLM with `train.vllm`, or for long answers on a GPU that has it."""
+    token_budget: Annotated[Whole, Field(ge=1)] | None = None
+    """The most tokens in one pass of the update. By default it is 1,024 on a CPU, and what fits on a GPU."""
+    shard: bool = False
+    """Whether to split the model over a machine's GPUs (FSDP2), for one that is too large for a single GPU."""
     processes: Annotated[Whole, Field(ge=1, le=64)] | None = None
     """The number of training processes on a machine. By default, there is one for each GPU."""
 
     def arithmetic(self) -> dict[str, str]:
         """The settings that results depend on. The others only cut the same work differently."""
-        return self.model_dump(include={"device", "precision", "engine"})
+        return self.model_dump(include={"device", "precision", "engine", "sampler"})

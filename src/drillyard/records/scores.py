@@ -28,6 +28,8 @@ class EpisodeResult(BaseModel):
 class Plays(Record):
     episodes: list[EpisodeResult]
     transcripts: list[dict[str, Any]]
+    #: What wrote a local model's answers: an engine's name, or vLLM with its version.
+    sampler: str | None = None
 
     @property
     def returns(self) -> Returns:

@@ -10,6 +10,8 @@ class TrainingSummary(Record):
     device: str
     precision: str
     engine: str
+    #: What wrote the rollouts: the engine's name, or vLLM with its version.
+    sampler: str | None = None
     #: Why training ended early, if it did.
     stopped: str | None = None
     #: Per token, at each step of the warm start.

@@ -1,19 +1,24 @@
 """The episode loop that check, train, evaluate and play share."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from itertools import groupby
+from typing import Any
 
 from drillyard.envs import Environment, Outcome, Scenario
 from drillyard.errors import InputError
 from drillyard.rollout.policy import Policy, Request
 from drillyard.rollout.runner import EpisodeRunner
-from drillyard.rollout.trajectory import Trajectory
+from drillyard.rollout.trajectory import Answer, Trajectory
 from drillyard.seeds import derive_seed
 
 #: Called after each round of turns with the episodes that moved, and how many of them ended.
 Watcher = Callable[[Sequence[EpisodeRunner], int], None]
+#: When one tool returns, the others get this share of a round of answers to join its batch, and at least these seconds.
+PATIENCE_SHARE, LEAST_PATIENCE = 0.25, 0.01
 
 
 class RewardError(InputError):
@@ -33,6 +38,20 @@ def play(
 ) -> list[Trajectory]:
     """Play each scenario `samples` times, in that order, batching the turns of all live episodes."""
     jobs = [(scenario, sample) for scenario in scenarios for sample in range(samples)]
+    return play_jobs(env, policy, jobs, seed=seed, batch_size=batch_size, every_seat=every_seat, watch=watch)
+
+
+def play_jobs(
+    env: Environment,
+    policy: Policy,
+    jobs: Sequence[tuple[Scenario, int]],
+    *,
+    seed: int,
+    batch_size: int = 256,
+    every_seat: bool = False,
+    watch: Watcher | None = None,
+) -> list[Trajectory]:
+    """Play one episode for each scenario and number of a sample."""
     size = min(batch_size, env.capacity)
     return [
         trajectory
@@ -57,13 +76,8 @@ def _play_batch(
             return EpisodeRunner(env, *job, episode, every_seat)
 
         with ThreadPoolExecutor(len(jobs)) as threads:
-            each = threads.map if env.blocking else map
-            runners = list(each(open_table, jobs))
-            while live := [runner for runner in runners if runner.turn is not None]:
-                answers = policy.answer([_request(runner, seed) for runner in live])
-                list(each(EpisodeRunner.advance, live, answers))
-                if watch:
-                    watch(live, sum(runner.turn is None for runner in live))
+            runners = list((threads.map if env.blocking else map)(open_table, jobs))
+            _take_turns(runners, policy, seed, threads, env.blocking, watch or (lambda *_: None))
         outcomes = env.score([runner.episode for runner in runners])
     for runner, outcome in zip(runners, outcomes, strict=True):
         require_finite(runner.scenario, outcome)
@@ -71,6 +85,50 @@ def _play_batch(
         Trajectory(runner.scenario, runner.sample, tuple(runner.transitions), outcome, runner.ran_out_of)
         for runner, outcome in zip(runners, outcomes, strict=True)
     ]
+
+
+def _take_turns(
+    runners: Sequence[EpisodeRunner],
+    policy: Policy,
+    seed: int,
+    threads: ThreadPoolExecutor,
+    blocking: bool,
+    watch: Watcher,
+) -> None:
+    """Plays episodes to their ends. One that waits for a tool or for a server holds up no other."""
+    concurrent, order = getattr(policy, "concurrent", False), {runner: index for index, runner in enumerate(runners)}
+    answering: dict[Future[list[Answer]], list[EpisodeRunner]] = {}
+    acting: dict[Future[None], EpisodeRunner] = {}
+    ready, patience = [runner for runner in runners if runner.turn is not None], 0.0
+    while ready or answering or acting:
+        answered: list[tuple[EpisodeRunner, Answer]] = []
+        if concurrent:
+            # The rollouts of a scenario go together, since they begin with the same prompt.
+            for group in (list(same) for _, same in groupby(ready, lambda runner: runner.scenario.id)):
+                answering[threads.submit(policy.answer, [_request(runner, seed) for runner in group])] = group
+        elif ready:
+            started = time.perf_counter()
+            answered += zip(ready, policy.answer([_request(runner, seed) for runner in ready]), strict=True)
+            patience = max(LEAST_PATIENCE, PATIENCE_SHARE * (time.perf_counter() - started))
+        if not answered:
+            pending: list[Future[Any]] = [*answering, *acting]
+            wait(pending, return_when=FIRST_COMPLETED)
+            wait(acting, timeout=patience)
+        for answers in [future for future in answering if future.done()]:
+            answered += zip(answering.pop(answers), answers.result(), strict=True)
+        moved = []
+        for action in [future for future in acting if future.done()]:
+            action.result()
+            moved.append(acting.pop(action))
+        for runner, answer in answered:
+            if blocking:
+                acting[threads.submit(runner.advance, answer)] = runner
+            else:
+                runner.advance(answer)
+                moved.append(runner)
+        if moved:
+            watch(moved, sum(runner.turn is None for runner in moved))
+        ready = sorted((runner for runner in moved if runner.turn is not None), key=order.__getitem__)
 
 
 def require_finite(scenario: Scenario, outcome: Outcome) -> None:

@@ -19,6 +19,8 @@ class Request:
 
 
 class Policy(Protocol):
+    """One with a true `concurrent` attribute may be asked from several threads at once."""
+
     def answer(self, requests: Sequence[Request]) -> list[Answer]: ...
 
 

@@ -1,17 +1,15 @@
-"""From returns to the advantage of each sampled turn."""
+"""From returns to the advantage of each episode."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any, Literal
+from typing import Literal
 
 from drillyard.engine.rows import Row
 from drillyard.rollout.trajectory import Trajectory
 
 Scaling = Literal["group", "batch", "none"]
-#: Adds to a list what the other training processes have of the same.
-Gather = Callable[[list[Any]], list[Any]]
 
 SPREAD_FLOOR = 1e-4  # As in TRL.
 # Sums of the same parts in another order differ by rounding; that is no signal.
@@ -19,8 +17,20 @@ FLAT_RELATIVE_SPREAD = 1e-9
 
 
 @dataclass(frozen=True)
+class Played:
+    """One seat's part in an episode."""
+
+    #: The scenario and the seat.
+    group: tuple[str, str]
+    earned: float | None
+    rows: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
 class Example:
-    row: Row
+    """One seat's turns in an episode. Together they are what TRL calls a completion."""
+
+    rows: tuple[Row, ...]
     advantage: float
 
 
@@ -36,14 +46,12 @@ def is_flat(returns: Sequence[float | None]) -> bool:
     return not scored or max(scored) - min(scored) <= FLAT_RELATIVE_SPREAD * max(map(abs, scored))
 
 
-def group_advantages(
-    groups: Sequence[Sequence[float | None]], scaling: Scaling, gather: Gather = list
-) -> list[list[float]]:
+def group_advantages(groups: Sequence[Sequence[float | None]], scaling: Scaling) -> list[list[float]]:
     """The advantages of one group's returns.
 
     An unscored return takes no part in its group's baseline, and gets no advantage.
     """
-    everything = gather([value for group in groups for value in group if value is not None])
+    everything = [value for group in groups for value in group if value is not None]
     batch_spread = stdev(everything) if scaling == "batch" and len(everything) > 1 else 0.0
     advantages = []
     for group in groups:
@@ -58,25 +66,30 @@ def group_advantages(
     return advantages
 
 
-def build_batch(
-    trajectories: Sequence[Trajectory], scaling: Scaling, seats: Container[str], gather: Gather = list
-) -> Batch:
-    """Compare episodes within a scenario and seat, and so within a role. Each turn carries its episode's advantage."""
-    groups: dict[tuple[str, str], list[Trajectory]] = defaultdict(list)
-    for trajectory in trajectories:
-        for seat in dict.fromkeys(transition.turn.seat for transition in trajectory.transitions):
-            if seat in seats:
-                groups[trajectory.scenario.id, seat].append(trajectory)
-    returns = [[trajectory.seat_return(seat) for trajectory in group] for (_, seat), group in groups.items()]
-    examples = [
-        Example(transition.answer.row, advantage)
-        for ((_, seat), group), advantages in zip(
-            groups.items(), group_advantages(returns, scaling, gather), strict=True
+def episodes_of(trajectories: Sequence[Trajectory], seats: Container[str]) -> list[Played]:
+    """What each of these seats wrote and earned in each episode."""
+    return [
+        Played(
+            (trajectory.scenario.id, seat),
+            trajectory.seat_return(seat),
+            tuple(one.answer.row for one in trajectory.transitions if one.turn.seat == seat and one.answer.row),
         )
-        for trajectory, advantage in zip(group, advantages, strict=True)
-        for transition in trajectory.transitions
-        if transition.turn.seat == seat and transition.answer.row
+        for trajectory in trajectories
+        for seat in dict.fromkeys(transition.turn.seat for transition in trajectory.transitions)
+        if seat in seats
     ]
-    returns = gather(returns)
+
+
+def build_batch(episodes: Sequence[Played], scaling: Scaling) -> Batch:
+    """Compare episodes within a scenario and seat, and so within a role."""
+    groups: dict[tuple[str, str], list[Played]] = defaultdict(list)
+    for episode in episodes:
+        groups[episode.group].append(episode)
+    returns = [[episode.earned for episode in group] for group in groups.values()]
+    examples = [
+        Example(episode.rows, advantage)
+        for group, advantages in zip(groups.values(), group_advantages(returns, scaling), strict=True)
+        for episode, advantage in zip(group, advantages, strict=True)
+    ]
     flat_share = fmean(map(is_flat, returns)) if returns else 1.0
     return Batch(examples, flat_share, sum(value is None for group in returns for value in group))

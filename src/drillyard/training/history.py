@@ -15,6 +15,8 @@ ROLLOUTS_FILE = "rollouts.jsonl"
 class TrainingHistory:
     steps: list[dict[str, float]] = field(default_factory=list)
     rollouts: list[dict[str, Any]] = field(default_factory=list)
+    #: What wrote the rollouts, in this attempt.
+    sampler: str | None = None
 
     def add(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         self.steps.append({"step": step, **metrics})

@@ -2,59 +2,145 @@
 
 import json
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
 
+from drillyard.engine.base import Engine
+from drillyard.engine.sampler import Sampler
 from drillyard.errors import InputError, suggest
 from drillyard.models.chat import Chat
 from drillyard.models.files import ADAPTER_CONFIG
 from drillyard.models.hardware import Hardware, choose_hardware, release_memory
 from drillyard.models.loading import build_engine, load_model
-from drillyard.models.pretrained import text_modules
+from drillyard.models.pretrained import read_config, text_modules
 from drillyard.recipe import Recipe
+from drillyard.training import distributed
+from drillyard.training.sharding import Shards, whole
+
+REFERENCE = "ref"
 
 
 class Learner(AbstractContextManager["Learner"]):
     """A model ready to train: the one at `weights`, or else the base with a fresh adapter."""
 
-    def __init__(self, recipe: Recipe, base: Path, weights: Path | None = None) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, base: Path, weights: Path | None = None, *, shard: bool = False) -> None:
+        """With `shard`, it is split over this machine's training processes, if there are several."""
+        self.recipe, self.base, self._weights = recipe, base, weights
         self.hardware = choose_hardware(recipe.compute)
         self.chat = Chat(base, recipe.decoding)
-        model = load_trainable(recipe, base, self.hardware, weights, four_bit=recipe.model.load_in_4bit)
-        self.engine = build_engine(model, self.chat, recipe.compute)
+        self.shards = Shards(self.hardware) if shard and distributed.local_size() > 1 else None
+        self.engine = self._load()
+        self._frozen: Engine | None = None
 
     def __exit__(self, *_: object) -> None:
-        del self.engine
+        del self.engine, self._frozen
         release_memory()
 
-    def save(self, folder: Path) -> None:
-        save_weights(self.engine.model, folder)
+    def in_step(self, sampler: Sampler) -> AbstractContextManager[None]:
+        """Surrounds passes without gradients, of which one process may make more than another."""
+        return self.shards.in_step(sampler) if self.shards and isinstance(sampler, Engine) else nullcontext()
+
+    def fix_reference(self) -> None:
+        """Keeps the policy as it is before any step, for the KL term: as a second adapter, or as a second model."""
+        model = self.engine.model
+        if not isinstance(model, PeftModel):
+            self._frozen = self._load()
+            self._frozen.model.requires_grad_(False)
+            return
+        _add_reference_adapter(model)
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                if ".default." in name:
+                    model.get_parameter(name.replace(".default.", f".{REFERENCE}.")).copy_(parameter)
+
+    @contextmanager
+    def reference(self) -> Iterator[Engine]:
+        if self._frozen:
+            yield self._frozen
+            return
+        # PEFT's own switch also changes which weights are trained, which a sharded model would not notice.
+        layers = [module for module in self.engine.model.modules() if isinstance(module, BaseTunerLayer)]
+        try:
+            for layer in layers:
+                layer._active_adapter = [REFERENCE]
+            yield self.engine
+        finally:
+            for layer in layers:
+                layer._active_adapter = ["default"]
+
+    def save(self, folder: Path | None, dtype: torch.dtype | None = None) -> None:
+        """Saves the trained weights, a full set of them in that `dtype`.
+
+        Every process of a sharded model must call it. Those that only lend their parts name no folder.
+        """
+        model, state = self.engine.model, {}
+        adapted = isinstance(model, PeftModel)
+        if not self.shards and (adapted or not dtype):
+            return save_weights(model, folder) if folder else None
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
+        for name, tensor in model.state_dict().items() if self.shards or folder else ():
+            if ".default." in name if adapted else name not in tied:
+                gathered = whole(tensor)
+                if folder:
+                    state[name] = gathered.to("cpu", dtype if tensor.is_floating_point() and not adapted else None)
+        return save_weights(model, folder, state) if folder else None
+
+    def _load(self) -> Engine:
+        recipe, hardware, trl = self.recipe, self.hardware, self.recipe.train.trl
+        if self.shards:
+            model = load_trainable(recipe, self.base, hardware, self._weights, four_bit=False, on_host=True)
+            if trl.beta and isinstance(model, PeftModel):
+                _add_reference_adapter(model)  # A sharded model takes no new layers.
+            self.shards.split(model, None if recipe.train.lora else torch.float32)
+        else:
+            model = load_trainable(recipe, self.base, hardware, self._weights, four_bit=recipe.model.load_in_4bit)
+        return build_engine(
+            model, self.chat, recipe.compute, hardware.dtype, checkpointing=trl.activation_checkpointing
+        )
+
+
+def _add_reference_adapter(model: Any) -> None:
+    if REFERENCE not in model.peft_config:
+        model.add_adapter(REFERENCE, model.peft_config["default"])
 
 
 def load_trainable(
-    recipe: Recipe, base: Path, hardware: Hardware, weights: Path | None = None, *, four_bit: bool
+    recipe: Recipe,
+    base: Path,
+    hardware: Hardware,
+    weights: Path | None = None,
+    *,
+    four_bit: bool,
+    on_host: bool = False,
 ) -> Any:
-    """Loads the model for training.
+    """Loads the model for training. `on_host` leaves it in the host's memory, and a full set of weights as stored.
 
     Only the text model is trained. A wrapper's vision and audio towers get no gradient, and must not decay.
     """
-    lora = recipe.train.lora
-    if lora is None:
+    hardware = replace(hardware, device="cpu") if on_host else hardware
+    if recipe.train.lora is None:
         # Small updates vanish in 16-bit weights, so the trained copy is float32 and only the arithmetic is not.
-        model = load_model(base, replace(hardware, dtype=torch.float32), weights)
+        stored = on_host and read_config(weights or base).dtype
+        model = load_model(base, replace(hardware, dtype=stored or torch.float32), weights)
         text = text_modules(model)
         for name, parameter in model.named_parameters():
             parameter.requires_grad &= name.rpartition(".")[0] in text
         return model
     model = load_model(base, hardware, weights, four_bit=four_bit, trainable=True)
-    if isinstance(model, PeftModel):
-        return model
+    return model if isinstance(model, PeftModel) else add_adapter(model, recipe)
+
+
+def add_adapter(model: Any, recipe: Recipe) -> Any:
+    lora = recipe.train.lora
+    assert lora is not None
     torch.manual_seed(recipe.seed)
     config = LoraConfig(
         r=lora.rank,
@@ -92,11 +178,11 @@ def _left_alone(model: Any) -> str | None:
     return "|".join(patterns) or None
 
 
-def save_weights(model: Any, folder: Path) -> None:
+def save_weights(model: Any, folder: Path, state: dict[str, Tensor] | None = None) -> None:
     if not isinstance(model, PeftModel):
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state)
         return
-    model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+    model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False, state_dict=state)
     (folder / "README.md").unlink(missing_ok=True)
     # PEFT writes this machine's path to the base, and its targets in the order of a set.
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())

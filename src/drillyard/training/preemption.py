@@ -21,7 +21,9 @@ class _Abandon(BaseException):
 
 
 class Preemption:
-    def __init__(self) -> None:
+    def __init__(self, *, may_abandon: bool = True) -> None:
+        """Work that the processes do in step cannot be abandoned by one of them, and runs to its end."""
+        self._interruptible = may_abandon
         self._asked = False
         self._may_abandon = False
 
@@ -37,11 +39,11 @@ class Preemption:
             signal.signal(signal.SIGTERM, previous)
 
     def attempt(self, work: Callable[[], Result]) -> Result:
-        """Run work that changes no weights and waits for no other process. If one process is stopped, all are."""
+        """Run work that changes no weights. If one process is stopped, all are."""
         results = []
         try:
-            self._may_abandon = True
-            if not self._asked:
+            self._may_abandon = self._interruptible
+            if not (self._asked and self._interruptible):
                 results.append(work())
             self._may_abandon = False
         except _Abandon:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 
-from drillyard.engine.grammar import Grammars
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.rows import Row
 from drillyard.errors import DrillyardError, InputError
@@ -90,8 +89,7 @@ def _nudge(model: Any) -> None:
 
 
 def _logprobs(model: Any, chat: Chat, row: Row) -> list[float]:
-    grammars = Grammars(chat.tokenizer, chat.stop_ids, model.config.get_text_config().vocab_size)
-    return PlainEngine(model, grammars, chat.stop_ids, 1).token_logprobs([row])[0]
+    return PlainEngine(model, chat.grammars(model.config), chat.stop_ids, 1).token_logprobs([row])[0]
 
 
 def _gap(left: Sequence[float], right: Sequence[float]) -> float:

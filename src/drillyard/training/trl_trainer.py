@@ -1,61 +1,54 @@
-"""GRPOTrainer on Drillyard's rollouts and engine. Every use of TRL's private methods is in this file."""
+"""GRPOTrainer on Drillyard's rollouts and engine. It runs the optimiser, the schedule, checkpoints and trackers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from datasets import Dataset
 from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback
+from transformers.integrations import get_available_reporting_integrations
+from transformers.trainer import SCHEDULER_NAME
 from trl import GRPOConfig, GRPOTrainer
-from trl.trainer.utils import use_adapter
 
-from drillyard.engine.base import Engine, Scores
+from drillyard.errors import InputError
 from drillyard.models.hardware import Hardware
-from drillyard.recipe.training import TrainSettings
-from drillyard.training import distributed
+from drillyard.recipe import Recipe
+from drillyard.training import distributed, sharding
 from drillyard.training.advantages import Example
+from drillyard.training.learner import Learner
 from drillyard.training.preemption import PreemptedError, Preemption
+from drillyard.training.update import Update
 
-#: The examples of an optimiser step, given its number (from 1).
+#: The episodes of a batch, from all processes, given its number (from 1).
 Collect = Callable[[int], Sequence[Example]]
 
-
-@dataclass(frozen=True)
-class _Totals:
-    rows: int
-    tokens: int
+#: Drillyard applies these itself. With a `beta`, TRL would load a reference model of its own.
+_APPLIED_HERE = {"beta", "num_iterations", "num_train_epochs", "report_to", "warmup_ratio", "warmup_steps"}
+_OWN_TRACKERS = {"none", "mlflow", "tensorboard"}
 
 
-@dataclass(frozen=True)
-class _Sums:
-    """The sums of one micro-batch."""
-
-    loss: float
-    entropy: float
-    choices: int
-    kl: float
-
-
-# `_compute_loss` pools its metrics over the processes, which would stall when their micro-batches differ in number.
-_ALONE = SimpleNamespace(num_processes=1, gather=lambda tensor: tensor, reduce=lambda tensor, **_: tensor)
-
-
-def grpo_config(settings: TrainSettings, hardware: Hardware, seed: int, folder: Path) -> Any:
-    on_gpu = hardware.device == "cuda"
-    return GRPOConfig(
+def grpo_config(recipe: Recipe, hardware: Hardware, steps: int, folder: Path) -> Any:
+    settings, trl, on_gpu = recipe.train, recipe.train.trl, hardware.device == "cuda"
+    trackers = sorted(set(trl.report_to) - _OWN_TRACKERS)
+    if missing := [name for name in trackers if name not in get_available_reporting_integrations()]:
+        raise InputError(
+            f"train.trl.report_to names {missing[0]}, which is not installed. Run `pip install {missing[0]}`."
+        )
+    config = GRPOConfig(
         output_dir=str(folder),
-        max_steps=settings.steps,
+        run_name=recipe.name,
+        max_steps=steps,
         learning_rate=settings.learning_rate,
+        warmup_steps=trl.warmup_ratio or trl.warmup_steps,
         max_completion_length=settings.max_new_tokens,
-        save_steps=settings.checkpoint_every,
-        seed=seed % 2**32,
+        # A checkpoint holds no rollouts, so it waits for the last iteration on a batch.
+        save_steps=settings.checkpoint_every + -settings.checkpoint_every % trl.num_iterations,
+        seed=recipe.seed % 2**32,
         use_cpu=not on_gpu,
-        bf16=hardware.dtype == torch.bfloat16,
+        # The engine sets the precision. Told of bfloat16, TRL would round the adapter of a 4-bit model to it.
+        bf16=False,
         fp16=on_gpu and hardware.dtype == torch.float16,
         # The data loader only counts steps: each placeholder batch stands for a whole step of rollouts.
         per_device_train_batch_size=2,
@@ -65,134 +58,87 @@ def grpo_config(settings: TrainSettings, hardware: Hardware, seed: int, folder: 
         logging_steps=1,
         logging_nan_inf_filter=False,
         disable_tqdm=True,
-        report_to="none",
-        **settings.trl.model_dump(),
+        report_to=trackers or "none",
+        **trl.model_dump(exclude=_APPLIED_HERE),
     )
+    # A process has one GPU, however many it can see. Otherwise the trainer would ask for DataParallel.
+    config._n_gpu = min(config.n_gpu, 1)
+    return config
 
 
 class TreeGRPOTrainer(GRPOTrainer):
-    """TRL's GRPOTrainer on Drillyard's engine.
-
-    TRL computes the loss and runs the optimiser; rollouts and log-probabilities come from the engine.
-    """
+    """TRL's GRPOTrainer, with rollouts and log-probabilities from the engine."""
 
     accelerator: Any
 
     def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Any,
-        config: Any,
-        collect: Collect,
-        entropy_bonus: float = 0.0,
-        callbacks: Sequence[TrainerCallback] = (),
+        self, learner: Learner, config: Any, collect: Collect, callbacks: Sequence[TrainerCallback] = ()
     ) -> None:
         super().__init__(
-            model=engine.model,
+            model=learner.engine.model,
             args=config,
-            processing_class=tokenizer,
+            processing_class=learner.chat.tokenizer,
             reward_funcs=_scored_by_the_environment,
             train_dataset=Dataset.from_dict({"prompt": [""] * config.generation_batch_size}),
-            callbacks=list(callbacks),
         )
         self.remove_callback(PrinterCallback)
-        _disable_dropout(engine.model)
-        self.preemption = Preemption()
-        self._engine = engine
+        # Before the trackers, so that they get what these add to the logs.
+        self.callback_handler.callbacks[1:1] = callbacks
+        # The engine calls the model itself, and `Update` sums the gradients.
+        self.accelerator.prepare_model = lambda model, **_: model
+        _disable_dropout(self.model)
+        self.beta = learner.recipe.train.trl.beta
+        if self.beta:
+            learner.fix_reference()
+        self.preemption = Preemption(may_abandon=not learner.shards)
+        self._learner = learner
         self._collect = collect
-        self._entropy_bonus = entropy_bonus
-        self._scores: Scores | None = None
+        self._update: Update | None = None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        batch, iteration = divmod(self.state.global_step, self._learner.recipe.train.trl.num_iterations)
         try:
-            with self._engine.fixed_weights():
-                self.model.eval()
-                examples = self._collect(self.state.global_step + 1)
+            with self._learner.engine.fixed_weights():
+                if iteration == 0 or self._update is None:
+                    self.model.eval()
+                    self._update = Update(self._learner, self, self._collect(batch + 1))
                 self.model.train()
-                return self.accumulate_gradients(examples)
+                metrics = self._update.accumulate()
         except PreemptedError:
             # The weights and the optimiser are still those of the last whole step.
             if self.state.global_step % self.args.save_steps:
+                self.model.zero_grad()
                 self._save_checkpoint(model, trial=None)
                 self.callback_handler.on_save(self.args, self.state, self.control)
             raise
+        loss = metrics.pop("loss")
+        self._metrics["train"].update({name: [value] for name, value in metrics.items()})
+        return torch.tensor(loss, device=self.args.device)
 
-    def accumulate_gradients(self, examples: Sequence[Example]) -> Tensor:
-        """The gradient of the whole step's loss, however the token budget and the processes cut it."""
-        if self.args.mask_truncated_completions:
-            examples = [example for example in examples if example.row.finished]
-        lengths = distributed.gather(len(example.row.sampled) for example in examples)
-        totals = _Totals(len(lengths), sum(lengths))
-        # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
-        every_row_counts = bool(self.beta or self._entropy_bonus)
-        active = [e for e in examples if e.row.choices() and (e.advantage or every_row_counts)]
-        # A step with nothing to learn still decays weights and momentum, as it does in TRL.
-        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        for parameter in trainable:
-            parameter.grad = torch.zeros_like(parameter)
-        self.accelerator.backward(trainable[0].flatten()[0] * 0.0)  # Gives fp16's loss scaler its first scale.
-        sums = distributed.gather(self.preemption.attempt(lambda: self._backward_in_parts(active, totals)))
-        distributed.sum_gradients(trainable)
-        # TRL averages its metrics over micro-batches, which here differ in size.
-        self._metrics["train"].clear()
-        if sums:
-            self._metrics["train"]["entropy"].append(sum(s.entropy for s in sums) / sum(s.choices for s in sums))
-        if self.beta:
-            self._metrics["train"]["kl"].append(sum(s.kl for s in sums) / max(1, totals.tokens))
-        return torch.tensor(float(sum(s.loss for s in sums)), device=self.args.device)
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        return sharding.whole(super()._get_grad_norm(model, grad_norm))
 
-    def _backward_in_parts(self, examples: Sequence[Example], totals: _Totals) -> list[_Sums]:
-        with self._engine.updating([example.row for example in examples]) as batches:
-            return [self._backward([examples[index] for index in indices], totals) for indices in batches]
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if not self._learner.shards:
+            super().save_model(*args, **kwargs)
 
-    def _backward(self, part: Sequence[Example], totals: _Totals) -> _Sums:
-        loss, entropy = self._partial_loss(part, totals)
-        self.accelerator.backward(loss)
-        kl = self._metrics["train"]["kl"][-1] * sum(len(e.row.sampled) for e in part) if self.beta else 0.0
-        return _Sums(loss.item(), entropy, sum(len(e.row.choices()) for e in part), kl)
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._learner.shards:
+            return super()._save_optimizer_and_scheduler(output_dir)
+        self._learner.shards.save_checkpoint(self.model, self.optimizer.optimizer, Path(output_dir))
+        if distributed.is_rank_zero():
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        return None
 
-    def _partial_loss(self, part: Sequence[Example], totals: _Totals) -> tuple[Tensor, float]:
-        rows = [example.row for example in part]
-        device = self.args.device
-        lengths_r = torch.tensor([len(row.sampled) for row in rows], device=device)
-        mask_rt = (torch.arange(int(lengths_r.max()), device=device) < lengths_r[:, None]).long()
-        inputs = {
-            "prompt_ids": mask_rt[:, :0],
-            "prompt_mask": mask_rt[:, :0],
-            "completion_ids": mask_rt,  # Only its shape is read.
-            "completion_mask": mask_rt,
-            "advantages": torch.tensor([example.advantage for example in part], device=device),
-            "num_items_in_batch": torch.tensor(float(totals.tokens), device=device),
-        }
-        if self.beta:
-            with torch.no_grad(), self._reference() as reference:
-                inputs["ref_per_token_logps"] = reference.score(rows, self.temperature).logprobs_rt
-        self._scores = self._engine.score(rows, self.temperature)
-        entropy = self._scores.entropies_rt.sum()
-        # Only dapo divides by the step's total; the others average over the micro-batch, which this share undoes.
-        shares = {"dapo": 1.0, "bnpo": int(lengths_r.sum()) / totals.tokens}
-        accelerator, self.accelerator = self.accelerator, _ALONE
-        try:
-            loss = self._compute_loss(self.model, inputs) * shares.get(self.loss_type, len(rows) / totals.rows)
-        finally:
-            self.accelerator, self._scores = accelerator, None
-        if self._entropy_bonus:
-            loss = loss - self._entropy_bonus * entropy / totals.tokens
-        return loss, entropy.item()
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not Path(resume_from_checkpoint, sharding.SHARDS).is_dir():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
-    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, None]:
-        assert self._scores is not None
-        return self._scores.logprobs_rt, self._scores.entropies_rt, None
-
-    @contextmanager
-    def _reference(self) -> Iterator[Engine]:
-        """The policy at step 0: TRL keeps it as a second adapter, or as a second model."""
-        engine = self._engine
-        if self.ref_model is None:
-            with use_adapter(engine.model, "ref"):
-                yield engine
-        else:
-            yield type(engine)(self.ref_model, engine.grammars, engine.stop_ids, engine.token_budget)
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if not Path(checkpoint, sharding.SHARDS).is_dir():
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        sharding.load_checkpoint(self.model, self.optimizer.optimizer, Path(checkpoint))
+        return self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing, since a checkpoint needs no card."""

@@ -1,6 +1,7 @@
 """Supervised steps before GRPO, on scripted play or on the user's own examples."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -47,18 +48,25 @@ def imitate(engine: Engine, rows_at: Callable[[int], Sequence[Row]], steps: int,
     parameters = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.0)
     warmup = max(1, min(WARMUP_STEPS, steps // 5))
-    scaler = torch.amp.GradScaler(engine.model.device.type, enabled=engine.model.dtype == torch.float16)
+    scaler = torch.amp.GradScaler(engine.model.device.type, enabled=engine.dtype == torch.float16)
     losses = []
+
+    def backward(rows: Sequence[Row]) -> float:
+        optimizer.zero_grad()
+        total = 0.0
+        with engine.updating(rows) as batches:
+            for indices in batches:
+                loss = -engine.score([rows[index] for index in indices]).logprobs_rt.sum()
+                # Per answer, the few tokens that decide it keep a gradient as large as the clipped ones of the
+                # first steps. Per token, Adam's memory of those steps would shrink every later one.
+                scaler.scale(loss / len(rows)).backward()
+                total += loss.item()
+        return total
+
     with progress("warm start", steps) as advance:
         for step in range(1, steps + 1):
-            rows, total = rows_at(step), 0.0
-            with engine.updating(rows) as batches:
-                for indices in batches:
-                    loss = -engine.score([rows[index] for index in indices]).logprobs_rt.sum()
-                    # Per answer, the few tokens that decide it keep a gradient as large as the clipped ones of the
-                    # first steps. Per token, Adam's memory of those steps would shrink every later one.
-                    scaler.scale(loss / len(rows)).backward()
-                    total += loss.item()
+            rows = rows_at(step)
+            total = engine.within_memory(partial(backward, rows))
             losses.append(total / max(1, sum(len(row.sampled) for row in rows)))
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)

@@ -1,21 +1,23 @@
-# Procurement oversight on one GPU. One model learns all three roles, and plays every seat of each training round.
+# Procurement oversight on one H100. One model learns all three roles, and plays every seat of each training round.
 name: auditron
 env:
   id: auditron
   others: model
   options: {reasons: true}
-model: {base: Qwen/Qwen2.5-7B-Instruct, load_in_4bit: true}
-scenarios: {train: 512, heldout: 450}
+model: {base: Qwen/Qwen2.5-7B-Instruct}
+scenarios: {train: 2400, heldout: 450}
 decoding: {reasoning_tokens: 128}
 train:
-  steps: 500
-  scenarios_per_step: 1
-  group_size: 4
+  steps: 200
+  scenarios_per_step: 12
+  group_size: 8
   max_new_tokens: 128
   learning_rate: 5.0e-5
-  checkpoint_every: 100
-  validate_every: 40
-  lora: {rank: 16, alpha: 32}
-  trl: {optim: adamw_8bit, temperature: 0.8, warmup_steps: 50}
-compute: {token_budget: 4096}
+  validate_every: 25
+  trl:
+    scale_rewards: batch
+    warmup_steps: 5
+    temperature: 0.8
+    # An episode's weight is a product over hundreds of tokens, which rounding alone would scatter.
+    vllm_importance_sampling_mode: token_truncate
 evaluate: {episodes: 45, unconstrained: 100}

@@ -1,0 +1,126 @@
+"""From a step's episodes to its gradient, however the token budget and the processes cut the work."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from drillyard.engine.base import Engine, Scores
+from drillyard.engine.rows import NO_CUTOFF, Cutoff, Row
+from drillyard.engine.trie import shared_size
+from drillyard.errors import ServiceError
+from drillyard.recipe.training import TrlSettings
+from drillyard.training import distributed
+from drillyard.training.advantages import Example
+from drillyard.training.learner import Learner
+from drillyard.training.loss import StepLoss, Totals
+from drillyard.training.preemption import Preemption
+from drillyard.training.sharding import FILLER
+
+#: Mean nats a token between the sampler and the model. Beyond it they are two policies, and no weights can mend that.
+MAX_SAMPLER_GAP = 0.3
+
+
+def cutoff_of(settings: TrlSettings) -> Cutoff:
+    return Cutoff(settings.top_p, settings.top_k, settings.min_p or 0.0)
+
+
+class Update:
+    """The gradients of one batch of episodes, once for each iteration."""
+
+    def __init__(self, learner: Learner, trainer: Any, examples: Sequence[Example]) -> None:
+        """Every process brings all the step's episodes, and takes its share of them."""
+        self._learner, self._engine, self._trl = learner, learner.engine, learner.recipe.train.trl
+        self._backward: Callable[[torch.Tensor], None] = trainer.accelerator.backward
+        self._preemption: Preemption = trainer.preemption
+        bonus = learner.recipe.train.entropy_bonus
+        counted = [e for e in examples if not self._trl.mask_truncated_completions or all(r.finished for r in e.rows)]
+        totals = Totals(len(examples), sum(len(row.sampled) for example in counted for row in example.rows))
+        # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
+        active = [
+            e for e in counted if any(len(r.choices) for r in e.rows) and (e.advantage or self._trl.beta or bonus)
+        ]
+        self._loss = StepLoss(trainer, _own_share(active), totals, bonus)
+        self._scored = [index for index, row in enumerate(self._loss.rows) if len(row.choices)]
+        self._has_reference = False
+
+    def accumulate(self) -> dict[str, float]:
+        """Leaves the step's gradient on the weights, and returns its metrics."""
+        trainable = [parameter for parameter in self._engine.model.parameters() if parameter.requires_grad]
+        self._preemption.attempt(lambda: self._engine.within_memory(lambda: self._passes(trainable)))
+        if shards := self._learner.shards:
+            shards.sum_gradients(trainable)
+        else:
+            distributed.sum_gradients(parameter.grad for parameter in trainable)
+        pooled: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], loss=[0.0, 0.0])
+        for name, (total, count) in distributed.gather(self._loss.finish_iteration().items()):
+            pooled[name] = [pooled[name][0] + total, pooled[name][1] + count]
+        metrics = {name: total / (count or 1) for name, (total, count) in pooled.items()}
+        if metrics.get("sampler_gap", 0) > MAX_SAMPLER_GAP:
+            raise ServiceError(
+                f"vLLM's log-probabilities are {metrics['sampler_gap']:.2f} nats a token from those of the model that "
+                f"is trained, and the limit is {MAX_SAMPLER_GAP}. It samples another model, so training has stopped. "
+                "Check that it serves model.base, or remove train.vllm and set compute.sampler: builtin."
+            )
+        return metrics
+
+    def _passes(self, trainable: Sequence[Any]) -> None:
+        engine, loss, shards = self._engine, self._loss, self._learner.shards
+        # A step with nothing to learn still decays weights and momentum, as it does in TRL.
+        for parameter in trainable:
+            parameter.grad = torch.zeros_like(parameter)
+        self._backward(torch.zeros((), device=engine.device, requires_grad=True))  # Starts float16's loss scaler.
+        if self._trl.beta and not self._has_reference:
+            with self._learner.reference() as reference:
+                reference.token_budget = engine.token_budget
+                self._without_gradients(reference, self._scored, loss.note_reference, NO_CUTOFF)
+            self._has_reference = True
+        self._without_gradients(engine, self._split_turns(), loss.note, self._cutoff)
+        with engine.updating(self._rows(self._scored)) as batches:
+            # Every process of a sharded model takes part in every pass.
+            idle = shards.most(len(batches)) - len(batches) if shards else 0
+            for batch in batches:
+                indices = [self._scored[index] for index in batch]
+                self._backward(
+                    loss.of_pass(indices, engine.score(self._rows(indices), self._trl.temperature, self._cutoff))
+                )
+            for _ in range(idle):
+                self._backward(engine.score([FILLER]).logprobs_rt.sum() * 0.0)
+
+    @property
+    def _cutoff(self) -> Cutoff:
+        """The cutoff that vLLM's log-probabilities were normalised under, while they are still to be compared."""
+        compares = self._loss.is_first_iteration and any(row.logprobs for row in self._loss.rows[:1])
+        return cutoff_of(self._trl) if compares else NO_CUTOFF
+
+    def _split_turns(self) -> list[int]:
+        """The turns that must be scored beforehand, since their episode spans passes and has one ratio or weight."""
+        if not self._loss.couples_turns:
+            return []
+        episodes = self._loss.episodes_r[self._scored]
+        passes = Counter(e for batch in self._engine.batches(self._rows(self._scored)) for e in set(episodes[batch]))
+        return [index for index, episode in zip(self._scored, episodes, strict=True) if passes[episode] > 1]
+
+    @torch.no_grad()
+    def _without_gradients(
+        self, engine: Engine, indices: Sequence[int], note: Callable[[Sequence[int], Scores], object], cutoff: Cutoff
+    ) -> None:
+        with self._learner.in_step(engine):
+            for batch in engine.batches(self._rows(indices)):
+                part = [indices[index] for index in batch]
+                note(part, engine.score(self._rows(part), self._trl.temperature, cutoff))
+
+    def _rows(self, indices: Sequence[int]) -> list[Row]:
+        return [self._loss.rows[index] for index in indices]
+
+
+def _own_share(examples: Sequence[Example]) -> Sequence[Example]:
+    """This process's episodes, cut so that all processes compute about as many tokens."""
+    if distributed.size() == 1:
+        return examples
+    ordered = sorted(examples, key=lambda example: example.rows[0].needed())
+    needed = [[row.needed() for row in example.rows] for example in ordered]
+    alone = list(map(shared_size, needed))
+    following = [shared_size(needed[i - 1] + needed[i]) - alone[i - 1] if i else 0 for i in range(len(needed))]
+    return [ordered[index] for index in distributed.balanced(alone, following, distributed.size())[distributed.rank()]]
