@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install servers lint quick test bench examples image pipeline docs
+.PHONY: demo install servers lint quick test bench gpu-check examples image pipeline docs
 
 demo: .venv/.installed
 	$(BIN)/drillyard run logiflow-quick $(ARGS)
@@ -26,6 +26,10 @@ test: lint servers
 
 bench: .venv/.installed
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# It installs nothing, since a GPU host may have no network.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH=src:benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m gpu $(ARGS)
 
 examples: .venv/.dev-installed
 	$(BIN)/python benchmarks/examples.py $(ARGS)

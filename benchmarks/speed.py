@@ -16,7 +16,6 @@ from measures import Evaluation, Timing, matrix_rate
 from workloads import NAMES, Workload
 
 from drillyard.models.hardware import choose_hardware
-from drillyard.recipe.training import ComputeSettings
 
 PARTS = ("step", "extras", "evaluation")
 EVALUATED = {"decisions": 64, "episodes": 32}
@@ -81,7 +80,7 @@ def show_extras(workload: Workload, rate: float) -> None:
     print(COLUMNS)
     for label, steps, overrides in (
         ("Drillyard", 5, []),
-        ("twice the token budget", 5, [f"compute.token_budget={2 * recipe.compute.token_budget}"]),
+        ("a token budget of 384", 5, ["compute.token_budget=384"]),
         ("skipping flat groups", 5, ["train.entropy_bonus=0"]),
         ("with the grammar", 5, ["decoding.grammar=true"]),
         ("ten times the rollouts", 1, [f"train.scenarios_per_step={10 * recipe.train.scenarios_per_step}"]),
@@ -92,8 +91,6 @@ def show_extras(workload: Workload, rate: float) -> None:
 def compare_evaluation(workload: Workload, options: argparse.Namespace) -> None:
     count, own = EVALUATED[workload.name], []
     by_batch: dict[int, list[Evaluation]] = {size: [] for size in options.batch_sizes}
-    # Without an update there is no memory to save.
-    workload = workload.but(f"compute.token_budget={ComputeSettings().token_budget}")
     for _ in range(options.rounds):
         for size, theirs in by_batch.items():
             theirs.append(in_new_process(stock.evaluate, workload, count, size))

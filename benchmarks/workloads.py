@@ -14,10 +14,10 @@ from drillyard.envs.tools import Call, calls_text
 from drillyard.models.base import base_folder, pin_base
 from drillyard.recipe import Recipe, load_recipe
 
-NAMES = ("decisions", "episodes", "worst")
+NAMES = ("decisions", "episodes", "worst", "windowed")
 TOOL_TURNS = 3
-#: Half that of the demo: it trades some speed for memory.
-TOKEN_BUDGET = 384
+#: Shorter than the prompts, so that it hides something.
+WINDOW = 64
 _TASKS = Path(__file__).with_name("tasks.py")
 # No grammar, since stock TRL has none. The entropy term makes Drillyard train on flat groups too, and the rate is too
 # small to move the policy, so every step does the same kind of work.
@@ -45,6 +45,7 @@ class Workload:
         options = {"path": str(self.folder / "rows.jsonl"), "system_prompt": "Look at three shelves, then say Done."}
         own = {
             "decisions": [],
+            "windowed": [],
             "episodes": [
                 f"env={json.dumps({'id': f'{_TASKS}:Warehouse', 'max_turns': TOOL_TURNS + 1, 'options': options})}",
                 "train.scenarios_per_step=2",
@@ -60,9 +61,7 @@ class Workload:
             ],
         }[self.name]
         base = [f"model.base={self.folder / 'base'}"] if (self.folder / "base").exists() else []
-        return load_recipe(
-            "logiflow-quick", [*_EQUAL_TERMS, f"compute.token_budget={TOKEN_BUDGET}", *own, *self.overrides, *base]
-        )
+        return load_recipe("logiflow-quick", [*_EQUAL_TERMS, "compute.token_budget=1024", *own, *self.overrides, *base])
 
     def task(self, count: int = 160) -> tuple[Environment, list[Scenario]]:
         env = build_environment(self.recipe())
@@ -80,6 +79,8 @@ class Workload:
             rows = [{"prompt": "Find the goods.", "seed": seed} for seed in range(400)]
             (self.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
             self._give_the_base_a_tool_template()
+        if self.name == "windowed":
+            self._give_the_base_a_window()
         recipe, (env, scenarios) = self.recipe(), self.task()
         with Learner(recipe, self.base()) as learner:
             teacher = env.scripts().legal or _look_at_random
@@ -90,12 +91,21 @@ class Workload:
         """Stock TRL runs tools only through the chat template, and SmolLM2's has none. Qwen2.5's has its tokens."""
         from trl.chat_template_utils import qwen2_5_chat_template
 
+        self._replace_in_base("chat_template.jinja", qwen2_5_chat_template)
+
+    def _give_the_base_a_window(self) -> None:
+        """Mistral is Llama with a sliding window, so it takes the same weights."""
+        config = json.loads((self.base() / "config.json").read_bytes())
+        config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": WINDOW}
+        self._replace_in_base("config.json", json.dumps(config))
+
+    def _replace_in_base(self, name: str, text: str) -> None:
         original, copy = self.base(), self.folder / "base"
         copy.mkdir()
         for file in original.iterdir():
-            if file.name != "chat_template.jinja":
+            if file.name != name:
                 (copy / file.name).symlink_to(file.resolve())
-        (copy / "chat_template.jinja").write_text(qwen2_5_chat_template)
+        (copy / name).write_text(text)
 
 
 def _look_at_random(turn: Turn, rng: Random) -> str:

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from drillyard.engine.rows import Prompt, Row
+from drillyard.engine.tree import KEPT_BUDGETS
 from tests.support.engines import (
     SCHEMA,
     counted_flops,
@@ -149,11 +150,11 @@ def test_the_memory_of_an_update_follows_the_budget_and_not_the_rollouts(tiny):
         """Of what sampling keeps for the update, and of what one tree keeps for its backward pass."""
         with engine.fixed_weights():
             rows = engine.sample([replace(one, max_new_tokens=12) for one in prompts(made.chat, None, samples)], 1.0)
-            kept = sum(one.nbytes for outputs in engine._activations._outputs.values() for one, _ in outputs)
+            kept = sum(rows_no.nbytes for rows_no, _ in engine._activations._outputs.values())
         trees = [[rows[index] for index in indices] for indices in engine.batches(rows)]
         return kept, max(held_bytes(partial(engine.score, tree)) for tree in trees)
 
     (kept, held), (kept_tenfold, held_tenfold) = most_bytes(12), most_bytes(120)
     width = sum(module.out_features for module in engine.model.modules() if hasattr(module, "lora_A"))
-    assert 0 < kept <= 200 * width * 4 >= kept_tenfold
+    assert 0 < kept <= KEPT_BUDGETS * 200 * width * 4 >= kept_tenfold
     assert held_tenfold < 1.25 * held

@@ -2,18 +2,21 @@ import json
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jsonschema
 import pytest
 import torch
 from scipy.stats import chisquare
 
+from drillyard.engine.caches import Lanes
 from drillyard.engine.rows import Prompt
 from drillyard.engine.sequence_state import SequenceState
 from drillyard.envs.actions import object_schema
 from drillyard.errors import InputError
 from drillyard.models.chat import Chat
 from drillyard.recipe.decoding import DecodingSettings
+from tests.engine.test_reuse import reference, two_turns, update
 from tests.support.engines import SCHEMA, counted_tokens, learner, prompts, reference_scores
 
 
@@ -135,3 +138,18 @@ def test_every_listed_end_token_finishes_an_answer(tiny):
 def test_an_unsupported_schema_is_bad_input(tiny):
     with pytest.raises(InputError, match=r"decoding\.grammar"):
         learner(tiny()).engine.sample([Prompt((5,), 5, schema={"type": "array", "uniqueItems": True})], 1.0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"], ids=["no-bias", "bias"])
+def test_long_answers_move_to_lanes_through_fused_layers_and_draw_the_same(tiny, architecture):
+    plain, tree = (learner(tiny(architecture), engine=name) for name in ("plain", "tree"))
+    for model in (plain.engine.model, tree.engine.model):
+        for name, parameter in model.named_parameters():
+            parameter.data += 0.3 * name.endswith("k_proj.base_layer.bias")
+    asked = [replace(prompt, max_new_tokens=30 + prompt.seed) for prompt in prompts(plain.chat, samples=2)]
+    with tree.engine.fixed_weights(), mock.patch("drillyard.engine.tree.Lanes", wraps=Lanes) as moved:
+        rows = two_turns(tree.engine, asked)
+        gradients = update(tree.engine, rows)
+    assert moved.called
+    assert rows == two_turns(plain.engine, asked)
+    torch.testing.assert_close(gradients, reference(plain.engine.model, rows), atol=1e-3, rtol=1e-4)

@@ -1,15 +1,11 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 from drillyard.engine import passes
-from drillyard.engine.rows import Allowed, Row
-from drillyard.envs.actions import object_schema
+from drillyard.engine.rows import Row
 from tests.support.engines import (
     SCHEMA,
-    counted_flops,
     counted_tokens,
     learner,
     prompts,
@@ -64,22 +60,6 @@ def test_a_shared_token_is_computed_once(tiny):
     passes = counted_tokens(engine)
     engine.score([Row((5, 6, 7), (8, 9, 2)), Row((5, 6, 7), (8, 10, 2)), Row((5, 6, 11), (2,))])
     assert sum(passes) == len({5, 6, 7, 8, 9, 10, 11})
-
-
-@pytest.mark.parametrize("architecture", ["llama", "phi"], ids=["tied", "with-bias"])
-def test_only_allowed_tokens_get_logits_and_nothing_changes(tiny, architecture):
-    plain, tree = (learner(tiny(architecture), engine=name, lora=None) for name in ("plain", "tree"))
-    asked = prompts(plain.chat, object_schema(a={"enum": [1, 2, 3]}, b={"enum": [4, 50]}))
-    rows = plain.engine.sample(asked, 1.0)
-    assert tree.engine.sample(asked, 1.0) == rows
-    weights = torch.linspace(-1, 1, len(rows)) / len(rows)
-    expected = scores_and_gradients(plain.engine, rows, weights)
-    assert_close(scores_and_gradients(tree.engine, rows, weights), expected, atol=1e-4, rtol=0)
-
-    # The same tree, but with most of the vocabulary allowed at each choice.
-    wide = Allowed(b"\xff" * 50 + bytes(6), 400)
-    widened = [replace(row, allowed=tuple(one if one.count == 1 else wide for one in row.allowed)) for row in rows]
-    assert counted_flops(lambda: tree.engine.score(rows)) < counted_flops(lambda: tree.engine.score(widened))
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,10 @@ from drillyard.engine.rows import Indices
 
 @dataclass(frozen=True)
 class _Placement:
-    """Where the kept rows belong in a pass of the update."""
+    """For each token of a pass of the update, its row in the cache; and the tokens that have none."""
 
-    size: int
-    #: For each pass of the sampler, the place of each row; `size` for one that is not needed.
-    places: list[Tensor]
+    rows_n: Tensor
     missing_m: Tensor
-    last: bool
 
 
 class ActivationCache:
@@ -34,8 +31,9 @@ class ActivationCache:
     def clear(self, room: int = 0) -> None:
         """Empties the cache. From now on, the outputs at up to `room` nodes are kept."""
         self._room = room
-        self._passes: list[Indices] = []
-        self._outputs: dict[object, list[tuple[Tensor, int]]] = {}
+        self._nodes = np.arange(0)
+        #: Each layer's outputs, and how many rows it has put there.
+        self._outputs: dict[object, tuple[Tensor, int]] = {}
         #: The number of nodes in the sampler's running pass, if there is room for it.
         self._keeping: int | None = None
         self._placement: _Placement | None = None
@@ -43,49 +41,42 @@ class ActivationCache:
     @contextmanager
     def keeping(self, nodes: Indices) -> Iterator[None]:
         """Keeps the layers' outputs during a pass of the sampler."""
-        if len(nodes) <= self._room:
-            self._room -= len(nodes)
-            self._passes.append(nodes)
-            self._keeping = len(nodes)
+        if len(self._nodes) + len(nodes) <= self._room:
+            self._nodes, self._keeping = np.concatenate([self._nodes, nodes]), len(nodes)
         try:
             yield
         finally:
             self._keeping = None
 
     @contextmanager
-    def recalling(self, twins: Indices, *, last: bool) -> Iterator[None]:
+    def recalling(self, twins: Indices) -> Iterator[None]:
         """Reuses the kept outputs during a pass of the update, given the sampler's node for each of its own, or -1."""
-        if self._passes:
-            size, kept = len(twins), np.concatenate(self._passes)
-            # The last entry takes the nodes that have no twin.
-            place_of = np.full(max(kept.max(), twins.max()) + 2, size)
-            place_of[twins] = np.arange(size)
-            places = [torch.from_numpy(place_of[nodes]) for nodes in self._passes]
-            self._placement = _Placement(size, places, torch.from_numpy(np.flatnonzero(~np.isin(twins, kept))), last)
+        # The last entry stands for the nodes that have no twin.
+        row_of = np.full(max(self._nodes.max(initial=0), twins.max()) + 2, -1)
+        row_of[self._nodes] = np.arange(len(self._nodes))
+        if (rows := row_of[twins]).max() >= 0:
+            self._placement = _Placement(torch.from_numpy(rows.clip(0)), torch.from_numpy(np.flatnonzero(rows < 0)))
         try:
             yield
         finally:
             self._placement = None
-            if last:
-                self.clear()
 
     def keep(self, layer: object, outputs: Tensor) -> None:
-        if outputs.shape[:-1] == (1, self._keeping):
-            self._outputs.setdefault(layer, []).append((outputs[0], outputs._version))
+        if self._keeping is not None and outputs.shape[:-1] == (1, self._keeping):
+            rows_no, count = self._outputs.get(layer) or (outputs.new_empty(self._room, outputs.shape[-1]), 0)
+            rows_no[len(self._nodes) - self._keeping : len(self._nodes)] = outputs[0]
+            self._outputs[layer] = rows_no, count + self._keeping
 
     def recall(self, layer: object, inputs: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor | None:
         """The layer's outputs, without a graph; `compute` supplies the rows that were not kept."""
-        if (placement := self._placement) is None:
+        if (placement := self._placement) is None or layer not in self._outputs:
             return None
-        kept = self._outputs.pop(layer, []) if placement.last else self._outputs.get(layer, [])
-        # An expert sees a choice of tokens, a shared layer runs twice in a pass, and some models edit outputs in place.
-        one_row_a_node = inputs.shape[:-1] == (1, placement.size) and len(kept) == len(placement.places)
-        if not one_row_a_node or any(rows._version != version for rows, version in kept):
+        rows_no, count = self._outputs[layer]
+        # An expert sees a choice of tokens, and a shared layer runs twice in a pass.
+        if inputs.shape[:-1] != (1, len(placement.rows_n)) or count != len(self._nodes):
             return None
-        outputs_no = kept[0][0].new_empty(placement.size + 1, kept[0][0].shape[1])
         with torch.no_grad():
-            for (rows, _), places_n in zip(kept, placement.places, strict=True):
-                outputs_no.index_copy_(0, places_n, rows)
+            outputs_1no = rows_no[None].index_select(1, placement.rows_n)
             if len(placement.missing_m):
-                outputs_no.index_copy_(0, placement.missing_m, compute(inputs[0, placement.missing_m]))
-        return outputs_no[None, :-1]
+                outputs_1no[0].index_copy_(0, placement.missing_m, compute(inputs[0, placement.missing_m]))
+        return outputs_1no

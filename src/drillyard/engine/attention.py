@@ -20,7 +20,7 @@ MAX_GATHERED_KEYS = 2**17
 MAX_FLASH_WIDTH, FLASH_DTYPES = 256, (torch.bfloat16, torch.float16)
 # Without FlashAttention, queries attend in blocks under a mask, so cost follows the tree and not its square.
 # A block ends when the pairs of a query and a node that it may not see would cost more than starting another.
-CPU_BLOCK_WASTE = {torch.float32: 2000, torch.bfloat16: 6000, torch.float16: 6000}
+CPU_BLOCK_WASTE = {torch.float32: 2000, torch.bfloat16: 24_000, torch.float16: 24_000}
 GPU_BLOCK_WASTE = 4_000_000
 WASTE_PER_KEY = 16
 

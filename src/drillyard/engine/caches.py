@@ -56,6 +56,14 @@ class Lanes:
         [nodes] = upload(device, np.concatenate([np.pad(path, (0, self.length - len(path))) for path in paths]))
         self.buffers = {slot: buffer[0].index_select(1, nodes) for slot, buffer in cache.buffers.items()}
 
+    def copy_back(self, cache: KeyValueCache, paths: Mapping[int, Indices], size: int) -> None:
+        """Puts what some lanes hold into the cache of a trie of that size, at the nodes of these paths."""
+        rows = np.concatenate([lane * self.length + np.arange(len(path)) for lane, path in paths.items()])
+        nodes, firsts = np.unique(np.concatenate(list(paths.values())), return_index=True)
+        nodes_n, rows_n = upload(self.device, nodes, rows[firsts])
+        for slot, buffer in self.buffers.items():
+            cache.extend(slot, nodes_n, size, buffer.index_select(1, rows_n)[None])
+
 
 class LaneLayout:
     """A pass that adds some tokens to each of some lanes, and wants the logits after each lane's last."""

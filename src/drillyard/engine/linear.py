@@ -18,13 +18,13 @@ def patch_linear(model: Any) -> None:
                 module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
 
-def multiply(layer: torch.nn.Linear, inputs_ni: Tensor) -> Tensor:
-    weight_oi = layer.weight
-    if 1 < inputs_ni.shape[0] <= FEW_ROWS and weight_oi.is_cpu and weight_oi.dtype == torch.float32:
+def multiply(inputs_ni: Tensor, weight_oi: Tensor, bias_o: Tensor | None) -> Tensor:
+    if 1 < inputs_ni.shape[0] <= FEW_ROWS and inputs_ni.is_cpu and inputs_ni.dtype == weight_oi.dtype == torch.float32:
         outputs_no = (weight_oi @ inputs_ni.T).T.contiguous()
-        return outputs_no if layer.bias is None else outputs_no.add_(layer.bias)
-    return linear(inputs_ni, weight_oi, layer.bias)
+        return outputs_no if bias_o is None else outputs_no.add_(bias_o)
+    return linear(inputs_ni, weight_oi, bias_o)
 
 
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    return multiply(layer, inputs.reshape(-1, layer.in_features)).view(*inputs.shape[:-1], layer.out_features)
+    outputs_no = multiply(inputs.reshape(-1, layer.in_features), layer.weight, layer.bias)
+    return outputs_no.view(*inputs.shape[:-1], layer.out_features)

@@ -14,17 +14,17 @@ from drillyard.engine.linear import multiply
 
 def patch_lora(model: Any, cache: ActivationCache) -> None:
     for module in model.modules():
-        # Variants such as DoRA have another formula.
-        if (type(module) is lora.Linear or type(module).__name__ == "Linear4bit") and _is_plain_lora(module):
+        known = isinstance(module, lora.LoraLayer) and type(module).__name__ in ("Linear", "Linear4bit")
+        if known and isinstance(module.base_layer, torch.nn.Linear):
             module.forward = partial(_forward, module, cache)
 
 
-def _is_plain_lora(module: Any) -> bool:
-    return (
-        isinstance(module, lora.LoraLayer)
-        and isinstance(module.base_layer, torch.nn.Linear)
-        and not module.lora_variant
-    )
+def active_factors(layer: Any) -> tuple[Tensor, Tensor, float] | None:
+    """The two factors and the scale, if the layer applies just one adapter. Variants such as DoRA have other terms."""
+    adapters = layer.active_adapters
+    if layer.disable_adapters or layer.merged or layer.lora_variant or len(adapters) != 1:
+        return None
+    return layer.lora_A[adapters[0]].weight, layer.lora_B[adapters[0]].weight, layer.scaling[adapters[0]]
 
 
 def _forward(layer: Any, cache: ActivationCache, inputs: Tensor) -> Tensor:
@@ -32,24 +32,19 @@ def _forward(layer: Any, cache: ActivationCache, inputs: Tensor) -> Tensor:
 
     PEFT widens the activations to the factors' float32, only for autocast to narrow them again.
     """
-    adapters = layer.active_adapters
-    if layer.disable_adapters or layer.merged or len(adapters) != 1 or not _same_type(inputs):
+    if (factors := active_factors(layer)) is None or not _same_type(inputs):
         return type(layer).forward(layer, inputs)
-    base, scale = layer.base_layer, layer.scaling[adapters[0]]
-    down_ri, up_or = layer.lora_A[adapters[0]].weight, layer.lora_B[adapters[0]].weight
-
+    base, (down_ri, up_or, scale) = layer.base_layer, factors
     if type(base) is not torch.nn.Linear:  # It is quantised.
         return base(inputs).add(linear(linear(inputs, down_ri), up_or), alpha=scale)
 
     def compute(inputs_ni: Tensor) -> Tensor:
-        # Autocast keeps its narrow copies of the factors, so sampling makes them once.
-        return multiply(base, inputs_ni).add_(linear(linear(inputs_ni, down_ri), up_or), alpha=scale)
+        outputs_no, low_nr = multiply(inputs_ni, base.weight, base.bias), linear(inputs_ni, down_ri)
+        return outputs_no.addmm_(low_nr, up_or.to(outputs_no.dtype).T, alpha=scale)
 
     if (recalled := cache.recall(layer, inputs, compute)) is not None:
-        return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, recalled)  # type: ignore[no-untyped-call]
-    outputs = compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
-    cache.keep(layer, outputs)
-    return outputs
+        return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, [recalled])  # type: ignore[no-untyped-call]
+    return compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
 
 
 def _same_type(inputs: Tensor) -> bool:
@@ -62,11 +57,18 @@ class _Recalled(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, inputs: Tensor, down_ri: Tensor, up_or: Tensor, weight_oi: Tensor, scale: float, outputs: Tensor
+        context: Any,
+        inputs: Tensor,
+        down_ri: Tensor,
+        up_or: Tensor,
+        weight_oi: Tensor,
+        scale: float,
+        known: list[Tensor],
     ) -> Tensor:
+        """The outputs come in a list, since autograd forbids a model to edit an argument that is handed back."""
         context.save_for_backward(inputs, down_ri, up_or, weight_oi)
         context.scale = scale
-        return outputs
+        return known[0]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,7 @@
 """The tuned path: a token shared by several sequences is computed once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ from torch import Tensor
 from drillyard.engine.activation_cache import ActivationCache
 from drillyard.engine.attention import TreeLayout
 from drillyard.engine.caches import KeyValueCache, LaneLayout, Lanes, lane_length
+from drillyard.engine.fused import FusedLayers
 from drillyard.engine.grammar import Grammars
-from drillyard.engine.head import narrowed_head
 from drillyard.engine.linear import patch_linear
 from drillyard.engine.lora import patch_lora
 from drillyard.engine.memory import cache_tokens
 from drillyard.engine.passes import enable_layouts, run_pass
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.recompute import mark_recomputed_layers, recomputing
-from drillyard.engine.rows import Allowed, Cutoff, Indices, Row
+from drillyard.engine.rows import Cutoff, Indices, Row
 from drillyard.engine.sequence_state import SequenceState, choose
 from drillyard.engine.shared_prefix import SharedPrefix
 from drillyard.engine.trie import (
@@ -35,6 +35,10 @@ from drillyard.engine.trie import (
 
 #: The tokens that a shared prefix must spare the trees to pay for its own pass.
 CPU_PREFIX_SAVING, GPU_PREFIX_SAVING = 64, 4096
+#: Sampling keeps the layers' outputs for this many token budgets of the update.
+KEPT_BUDGETS = 4
+#: After this many passes in which answers shared and guessed nothing, a CPU moves them to lanes.
+UNSHARED_PASSES = 16
 
 
 class TreeEngine(PlainEngine):
@@ -58,6 +62,8 @@ class TreeEngine(PlainEngine):
         patch_linear(model)
         mark_recomputed_layers(model)
         patch_lora(model, self._activations)
+        # FSDP2 owns the memory of a sharded model's weights.
+        self._fused = None if self.sharded else FusedLayers(model, self._activations)
         self.cache_tokens = cache_tokens(model, self.dtype)
         self.reset_cache()
 
@@ -70,7 +76,7 @@ class TreeEngine(PlainEngine):
     def fixed_weights(self) -> Iterator[None]:
         # Checkpointing is there to save memory, and its second pass through a layer must go as the first did.
         keeps = self.on_cpu and not self.sharded and not self.model.is_activation_checkpointing
-        self._activation_room = self.token_budget if keeps else 0
+        self._activation_room = KEPT_BUDGETS * self.token_budget if keeps else 0
         self.reset_cache()
         try:
             yield
@@ -94,7 +100,7 @@ class TreeEngine(PlainEngine):
         pays = len(prefix) * (len(batches) - 1) >= (CPU_PREFIX_SAVING if self.on_cpu else GPU_PREFIX_SAVING)
         # A sharded model's layers expect each forward pass to be followed by its own backward pass.
         if pays and not self.sharded:
-            with self.precision(), self._activations.recalling(prefix.twins(self._trie), last=False):
+            with self.precision(), self._activations.recalling(prefix.twins(self._trie)):
                 shared = SharedPrefix(self.network, segment, self.device)
             self._prefix = shared if shared.has_graph else None
         try:
@@ -120,15 +126,9 @@ class TreeEngine(PlainEngine):
         added = {index: trie.add(needed[index]) for index in sorted(range(len(rows)), key=needed.__getitem__)[::-1]}
         nodes_c = np.concatenate([added[i].path[len(row.context) + row.choices - 1] for i, row in enumerate(rows)])
         layout = TreeLayout(list(added.values()), nodes_c, self.device, prefix)
-        recalling = (
-            self._activations.recalling(trie.twins(self._trie)[first:], last=True) if learning else nullcontext()
-        )
-        choosing = [mask for row in rows for mask in row.masks[0] if mask is None or mask.count > 1]
-        with self._head(choosing), recomputing(), recalling:
+        recalling = self._activations.recalling(trie.twins(self._trie)[first:]) if learning else nullcontext()
+        with recomputing(), recalling:
             return run_pass(self.network, layout), np.searchsorted(layout.wanted_nodes, nodes_c)
-
-    def _head(self, choices: Sequence[Allowed | None]) -> AbstractContextManager[None]:
-        return narrowed_head(self.network, choices) if self.on_cpu else nullcontext()
 
     @property
     def _guesses(self) -> bool:
@@ -139,25 +139,24 @@ class TreeEngine(PlainEngine):
         drafts = [draft for draft in drafts if draft.longest <= self._reach]
         if self.on_cpu:
             contexts, answers = [d.prompt.context for d in drafts], [d.prompt.max_new_tokens for d in drafts]
-            waves, decode = pack_for_sampling(contexts, answers, self.cache_tokens), self._decode_in_tree
+            waves = pack_for_sampling(contexts, answers, self.cache_tokens)
         else:
-            waves, decode = (
-                pack_padded([lane_length(d.longest) for d in drafts], self.cache_tokens),
-                self._decode_in_lanes,
-            )
+            waves = pack_padded([lane_length(draft.longest) for draft in drafts], self.cache_tokens)
         for wave in waves:
             try:
-                decode([drafts[index] for index in wave], temperature, cutoff)
+                with self._fused.sampling() if self._fused else nullcontext():
+                    self._decode_in_tree([drafts[index] for index in wave], temperature, cutoff)
             except BaseException:
                 self.reset_cache()  # The trie may be ahead of the cache.
                 raise
 
     def _decode_in_tree(self, drafts: list[SequenceState], temperature: float, cutoff: Cutoff) -> None:
-        """Answers that go alike share their nodes, and guessed tokens ride along."""
-        self._make_room(drafts, sum(draft.prompt.max_new_tokens for draft in drafts))
+        """Answers that go alike share their nodes, and guessed tokens ride along. A GPU runs only the prompts so."""
+        self._make_room(drafts, sum(d.prompt.max_new_tokens if self.on_cpu else len(d.tokens) for d in drafts))
+        unshared = 0
         while drafts:
             guesses = [draft.guess() for draft in drafts]
-            logits_nv, origins, _ = self._extend(drafts, guesses)
+            logits_nv, origins, paths = self._extend(drafts, guesses)
             waiting = list(zip(drafts, guesses, origins, strict=True))
             # A guessed token stands only if the draft draws that very token.
             while waiting:
@@ -167,20 +166,32 @@ class TreeEngine(PlainEngine):
                     for draft, guess, ahead in waiting
                     if not draft.done and draft.tokens[-1:] == guess[:1]
                 ]
+            unshared = unshared + 1 if len(logits_nv) == len(drafts) and not any(guesses) else 0
+            paths = [path for path, draft in zip(paths, drafts, strict=True) if not draft.done]
             drafts = [draft for draft in drafts if not draft.done]
+            longest = max((draft.longest for draft in drafts), default=0)
+            apart = unshared >= UNSHARED_PASSES and len(drafts) * lane_length(longest) <= self.cache_tokens
+            if drafts and (apart or not self.on_cpu):
+                return self._decode_in_lanes(
+                    drafts, Lanes(self._cache, paths, longest, self.device), temperature, cutoff
+                )
+        return None
 
-    def _decode_in_lanes(self, drafts: list[SequenceState], temperature: float, cutoff: Cutoff) -> None:
-        """The prompts run as a tree, and then each answer goes on in a lane of its own."""
-        self._make_room(drafts, sum(len(draft.tokens) for draft in drafts))
-        logits_nv, origins, paths = self._extend(drafts, [[]] * len(drafts))
-        choose(drafts, logits_nv, [ahead[0] for ahead in origins], temperature, cutoff)
-        lanes = Lanes(self._cache, paths, max(draft.longest for draft in drafts), self.device)
+    def _decode_in_lanes(self, drafts: list[SequenceState], lanes: Lanes, temperature: float, cutoff: Cutoff) -> None:
+        paths: dict[int, Indices] = {}
         while live := {lane: draft for lane, draft in enumerate(drafts) if not draft.done}:
             added = {
                 lane: draft.tokens[lanes.filled[lane] - len(draft.prompt.context) :] for lane, draft in live.items()
             }
-            logits_nv = run_pass(self.network, LaneLayout(lanes, added))
+            # A CPU goes on recording the answers in the tree, for the update and for later turns.
+            if self.on_cpu:
+                paths |= {lane: self._trie.add((*d.prompt.context, *d.tokens)).path for lane, d in live.items()}
+                nodes = np.concatenate([paths[lane][lanes.filled[lane] :] for lane in live])
+            with self._activations.keeping(nodes) if self.on_cpu else nullcontext():
+                logits_nv = run_pass(self.network, LaneLayout(lanes, added))
             choose(list(live.values()), logits_nv, range(len(live)), temperature, cutoff)
+        if paths:
+            lanes.copy_back(self._cache, paths, len(self._trie))
 
     def _make_room(self, drafts: Sequence[SequenceState], answer_tokens: int) -> None:
         """If the cache cannot take these contexts and answers too, keeps only what it holds of the contexts."""
@@ -211,11 +222,10 @@ class TreeEngine(PlainEngine):
                 if path[end - 1] < start:
                     again[path[end - 1]] = Segment(sequence[end - 1 : end], path[:end])
         logits, asked = [], np.unique(np.concatenate(wanted))
-        with self._head([draft.allowed for draft in drafts]):
-            for part in in_passes([*(again[node] for node in sorted(again)), *segments], self.token_budget):
-                layout = TreeLayout(part, asked, self.device, self._cache)
-                with self._activations.keeping(layout.nodes):
-                    logits.append(run_pass(self.network, layout))
+        for part in in_passes([*(again[node] for node in sorted(again)), *segments], self.token_budget):
+            layout = TreeLayout(part, asked, self.device, self._cache)
+            with self._activations.keeping(layout.nodes):
+                logits.append(run_pass(self.network, layout))
         origins = [np.searchsorted(asked, nodes).tolist() for nodes in wanted]
         return torch.cat(logits) if logits[1:] else logits[0], origins, paths
 

@@ -18,6 +18,7 @@ from drillyard.records.manifest import Manifest
 from drillyard.records.scenarios import HELDOUT, TRAIN
 from drillyard.seeds import derive_seed
 from drillyard.store.results import read_scenarios
+from drillyard.store.store import key_for
 from drillyard.training.batch_sampler import step_scenarios
 from drillyard.training.examples import Example, question, read_examples
 
@@ -61,16 +62,28 @@ def warm_weights(
     if not (recipe.train.warm_start_steps or recipe.train.warm_start_file):
         return None
 
-    def build(folder: Path) -> None:
+    def build(folder: Path | None) -> None:
         from drillyard.training.learner import Learner
 
         teach = _from_file(context, scenarios) if recipe.train.warm_start_file else _from_script(context, scenarios)
-        with Learner(recipe, context.start_folder, parent) as learner:
-            (folder / _LOSSES).write_text(json.dumps(teach(learner)))
-            learner.save(folder / _WEIGHTS)
+        with Learner(recipe, context.start_folder, parent, shard=recipe.compute.shard) as learner:
+            losses = teach(learner)
+            learner.save(folder and folder / _WEIGHTS)
+        if folder:
+            (folder / _LOSSES).write_text(json.dumps(losses))
 
     # Stored apart, so that a retry or a change of GRPO's settings does not repeat it.
     own = inputs | {"validation": None, "train": recipe.train.model_dump(mode="json", include=_SETTINGS)}
+    if recipe.compute.shard:
+        from drillyard.training import distributed
+
+        # Every process holds a part of the model, so all take the same steps, and the first stores the result.
+        stored = distributed.from_leader(store.find(Kind.WARM_START, key_for(own)) is not None, distributed.size())
+        if distributed.is_rank_zero():
+            store.produce(Kind.WARM_START, own, build)
+        elif not stored:
+            build(None)
+        distributed.barrier()
     manifest = store.produce(Kind.WARM_START, own, build)
     return store.open(manifest, _WEIGHTS), json.loads(store.open(manifest, _LOSSES).read_bytes())
 

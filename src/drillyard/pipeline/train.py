@@ -93,7 +93,8 @@ class Training:
         if processes == 1 or not context.recipe.train.steps:
             self.run(folder)
             return
-        self._start()  # Once, before the workers look for it.
+        if not context.recipe.compute.shard:
+            self._start()  # Once, before the workers look for it.
         arguments = ["-m", "drillyard.pipeline.worker", context.plan.run_id, str(folder)]
         run_distributed(arguments, processes, context.workspace.as_environment())
 
@@ -106,11 +107,11 @@ class Training:
         from drillyard.training.sharding import SHARDS
         from drillyard.training.tensorboard import EventWriter
 
+        distributed.join(choose_hardware(self._context.recipe.compute).device)
         context, store, (start, losses) = self._context, self._context.store, self._start()
         drawn, validation = (read_scenarios(store, self._scenarios, name) for name in (TRAIN, VALIDATION))
         recipe, listeners = context.recipe, [context.report_training]
         steps = recipe.train.total_steps(len(drawn))
-        distributed.join(choose_hardware(recipe.compute).device)
         checkpoint = self.checkpoints.latest() if steps else None
         # A checkpoint that one GPU wrote goes on as it began.
         shard = recipe.compute.shard and (checkpoint is None or (checkpoint / SHARDS).is_dir())

@@ -102,9 +102,12 @@ class Learner(AbstractContextManager["Learner"]):
             self.shards.split(model, None if recipe.train.lora else torch.float32)
         else:
             model = load_trainable(recipe, self.base, hardware, self._weights, four_bit=recipe.model.load_in_4bit)
-        return build_engine(
+        engine = build_engine(
             model, self.chat, recipe.compute, hardware.dtype, checkpointing=trl.activation_checkpointing
         )
+        if self.shards:  # The warm start needs all processes to cut their passes alike.
+            engine.token_budget = -self.shards.most(-engine.token_budget)
+        return engine
 
 
 def _add_reference_adapter(model: Any) -> None:

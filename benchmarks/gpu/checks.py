@@ -1,0 +1,187 @@
+"""Tests of the code that only a GPU runs. Each returns what it measured, and raises if that is wrong."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drillyard.engine.attention import has_flash_attention
+from drillyard.engine.rows import Row
+from drillyard.models.pretrained import read_config
+from drillyard.models.vllm_server import find_vllm
+from drillyard.training import distributed
+from drillyard.training.estimate import estimate
+from drillyard.training.gpus import Gpu
+from drillyard.training.launch import run_distributed
+from drillyard.training.learner import Learner
+from gpu.rig import Rig, train
+
+SCHEMA = {"type": "object", "properties": {"to": {"enum": [4, 5, 16]}, "why": {"type": "string", "maxLength": 9}}}
+SCHEMA |= {"required": ["to", "why"], "additionalProperties": False}
+
+
+class NotRunError(Exception):
+    """This machine lacks what the check needs."""
+
+
+def require(holds: object, measured: str) -> str:
+    if not holds:
+        raise AssertionError(measured)
+    return measured
+
+
+def _learner(rig: Rig, window: int | None, **compute: Any) -> Learner:
+    """A model whose adapter is not zero, on the path that a GPU takes."""
+    learner = Learner(rig.recipe(rig.step(256, 64), compute=compute), rig.model(window=window))
+    require(learner.engine.name == compute.get("engine", "tree"), "the tree engine refused the model")
+    learner.engine.on_cpu, generator = False, torch.Generator().manual_seed(0)
+    for name, parameter in learner.engine.model.named_parameters():
+        if "lora_" in name:
+            parameter.data.copy_(0.02 * torch.randn(parameter.shape, generator=generator))
+    return learner
+
+
+def _gradient(learner: Learner, rows: list[Row]) -> Tensor:
+    with learner, (engine := learner.engine).updating(rows) as batches:
+        for batch in batches:
+            engine.score([rows[index] for index in batch]).logprobs_rt.sum().backward()
+    return torch.cat([p.grad.flatten() for p in engine.model.parameters() if p.requires_grad])
+
+
+def tree_gradients(rig: Rig, precision: str, window: int | None = None) -> str:
+    with _learner(rig, window, precision=precision) as learner:
+        rows = learner.engine.sample(rig.step(256, 64).asked(learner.chat.tokenizer)[:16], 1.0)
+    exact = _gradient(_learner(rig, window, precision="float32", engine="plain"), rows)
+    tree, plain = (
+        (
+            (_gradient(_learner(rig, window, precision=precision, engine=name), rows) - exact).norm() / exact.norm()
+        ).item()
+        for name in ("tree", "plain")
+    )
+    kernel = "FlashAttention" if has_flash_attention(exact.device) else "masked blocks"
+    return require(tree < 2 * plain + 1e-4, f"off float32 by {tree:.2%} with {kernel}; padded batches by {plain:.2%}")
+
+
+def lanes(rig: Rig, window: int | None = None) -> str:
+    """In float32, so that rounding seldom changes a token."""
+    answers = []
+    for engine in ("tree", "plain"):
+        with _learner(rig, window, precision="float32", engine=engine) as learner:
+            step, tokenizer = rig.step(256, 64), learner.chat.tokenizer
+            asked = [*step.asked(tokenizer)[:: step.group], *step.asked(tokenizer, schema=SCHEMA)[:: step.group]]
+            answers.append(learner.engine.sample(asked, 0.05))
+    alike = sum(ours == theirs for ours, theirs in zip(*answers, strict=True))
+    return require(alike >= 0.85 * len(asked), f"{alike} of {len(asked)} answers equal those of transformers' generate")
+
+
+def trains(rig: Rig, **sections: dict[str, Any]) -> str:
+    if sections.get("model") and not find_spec("bitsandbytes"):
+        raise NotRunError("bitsandbytes is not installed")
+    if sections.get("compute", {}).get("precision") == "float16" and not rig.on_gpu:
+        raise NotRunError("it needs a GPU")
+    with Learner(rig.recipe(step := rig.step(256, 32), **sections), rig.model()) as learner:
+        trained = [parameter for parameter in learner.engine.model.parameters() if parameter.requires_grad]
+        before, norm = trained[-1].detach().clone(), train(learner, [step] * 3).logs[-1]["grad_norm"]
+        healthy = isfinite(norm) and not torch.equal(before, trained[-1]) and trained[-1].dtype == torch.float32
+    return require(healthy, f"the gradient's norm is {norm:.3g}")
+
+
+def repeats(rig: Rig) -> str:
+    norms = []
+    for _ in range(2):
+        with Learner(rig.recipe(step := rig.step(256, 32)), rig.model()) as learner:
+            norms.append(train(learner, [step]).logs[0]["grad_norm"])
+    gap = abs(norms[0] / norms[1] - 1)
+    return require(gap < 0.01, f"the gradients' norms differ by {gap:.1e}")
+
+
+def estimated_memory(rig: Rig) -> str:
+    if not rig.on_gpu:
+        raise NotRunError("it needs a GPU")
+    recipe, model = rig.recipe(step := rig.step(1024, 64)), rig.model(whole=True)
+    card = Gpu("", torch.cuda.mem_get_info()[1] / 2**30, 1, 1)
+    with Learner(recipe, model) as learner:
+        torch.cuda.reset_peak_memory_stats()
+        rows, peak = train(learner, [step] * 2).rows, torch.cuda.max_memory_allocated()
+    expected = estimate(recipe, read_config(model), [[row] for row in rows], card).peak
+    return require(
+        abs(expected / peak - 1) < 0.15, f"{expected / 2**30:.1f} GiB estimated, {peak / 2**30:.1f} measured"
+    )
+
+
+def out_of_memory(rig: Rig) -> str:
+    if not rig.on_gpu:
+        raise NotRunError("it needs a GPU")
+    torch.cuda.set_per_process_memory_fraction(5 * 2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        with Learner(rig.recipe(step := rig.step(2048, 64), compute={"token_budget": 2**15}), rig.model()) as learner:
+            train(learner, [step])
+            budget = learner.engine.token_budget
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    return require(budget < 2**15, f"in 5 GiB, the budget went from {2**15} to {budget}")
+
+
+def vllm(rig: Rig, lora: dict[str, int] | None) -> str:
+    if not find_vllm():
+        raise NotRunError("vLLM is not installed")
+    settings = {"lora": lora, "learning_rate": 3e-3 if lora else 1e-4}
+    with Learner(
+        rig.recipe(step := rig.step(256, 32), train=settings, compute={"sampler": "vllm"}), rig.model()
+    ) as one:
+        trained = train(one, [step] * 4)
+    first, last = (trained.logs[index]["sampler_gap"] for index in (0, -1))
+    # At these rates, a sampler that kept the first weights would be far off by the last step.
+    return require(last < 0.01 + 2 * first < 0.1, f"{trained.sampler}: {first:.4f} nats off at first, then {last:.4f}")
+
+
+def shards(rig: Rig) -> str:
+    if rig.on_gpu and torch.cuda.device_count() < 2:
+        raise NotRunError("it needs two GPUs")
+    rig.model()
+    run_distributed(["-m", "gpu.checks", str(rig.folder), rig.device], 2, {})
+    two, one = json.loads((rig.folder / "norm.json").read_bytes()), _first_norm(rig)
+    return require(abs(two / one - 1) < 0.01, f"the gradient's norm is {two:.4g} on two, and {one:.4g} on one")
+
+
+def _first_norm(rig: Rig) -> float:
+    settings = {"lora": None, "trl": {"activation_checkpointing": True}}
+    recipe = rig.recipe(step := rig.step(256, 16), train=settings, compute={"precision": "float32"})
+    with Learner(recipe, rig.model(), shard=True) as learner:
+        return train(learner, [step]).logs[0]["grad_norm"]
+
+
+CHECKS: dict[str, Callable[[Rig], str]] = {
+    "Gradients over a tree, bfloat16": partial(tree_gradients, precision="bfloat16"),
+    "Gradients over a tree, float16, sliding window": partial(tree_gradients, precision="float16", window=12),
+    "Decoding in lanes": lanes,
+    "Decoding in lanes, sliding window": partial(lanes, window=12),
+    "Training LoRA, two iterations, KL": partial(trains, train={"trl": {"num_iterations": 2, "beta": 0.04}}),
+    "Training all weights, checkpointing": partial(
+        trains, train={"lora": None, "trl": {"activation_checkpointing": True, "beta": 0.04}}
+    ),
+    "Training in float16": partial(trains, compute={"precision": "float16"}),
+    "Training QLoRA, 8-bit AdamW": partial(
+        trains, model={"load_in_4bit": True}, train={"trl": {"optim": "adamw_8bit"}}
+    ),
+    "Two equal runs": repeats,
+    "The estimate of memory": estimated_memory,
+    "Running out of memory": out_of_memory,
+    "vLLM follows all weights": partial(vllm, lora=None),
+    "vLLM follows an adapter": partial(vllm, lora={}),
+    "Two shards": shards,
+}
+
+if __name__ == "__main__":
+    worker = Rig(Path(sys.argv[1]), sys.argv[2] == "cuda")
+    distributed.join(worker.device)
+    norm = _first_norm(worker)
+    if distributed.is_rank_zero():
+        (worker.folder / "norm.json").write_text(json.dumps(norm))

@@ -1,0 +1,150 @@
+"""Random models of real size, and short trainings of them. Nothing here needs a network, a store or MLflow."""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice, product
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
+
+from drillyard.engine.rows import Prompt, Row
+from drillyard.recipe import Recipe
+from drillyard.training import distributed
+from drillyard.training.advantages import Example, group_advantages
+from drillyard.training.learner import Learner
+from drillyard.training.rollout_sampler import start_sampler
+from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
+
+#: Qwen3-1.7B, and something that a CPU gets through in a minute.
+REAL = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
+REAL |= {"head_dim": 128, "num_hidden_layers": 28, "vocab_size": 151_936}
+TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+TINY |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": 2048}
+_TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+
+
+@dataclass(frozen=True)
+class Step:
+    """The shape of a training step."""
+
+    prompts: int
+    group: int
+    prompt_tokens: int
+    answer_tokens: int
+
+    def texts(self) -> list[str]:
+        """Each letter is one token."""
+        return ["".join(Random(seed).choices("abcdefgh", k=self.prompt_tokens)) for seed in range(self.prompts)]
+
+    def asked(self, tokenizer: Any, seed: int = 0, schema: dict[str, Any] | None = None) -> list[Prompt]:
+        contexts = [tuple(tokenizer.encode(text)) for text in self.texts() for _ in range(self.group)]
+        return [Prompt(one, self.answer_tokens, 1000 * seed + n, schema) for n, one in enumerate(contexts)]
+
+
+@dataclass(frozen=True)
+class Rig:
+    folder: Path
+    on_gpu: bool
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
+
+    def step(self, prompt_tokens: int, answer_tokens: int) -> Step:
+        return (
+            Step(8, 8, prompt_tokens, answer_tokens)
+            if self.on_gpu
+            else Step(2, 4, prompt_tokens // 16, answer_tokens // 8)
+        )
+
+    def model(self, *, whole: bool = False, window: int | None = None) -> Path:
+        """The folder of a model. Unless it is whole, it has the real widths but only four layers."""
+        shape = dict(REAL if self.on_gpu else TINY)
+        shape["num_hidden_layers"] = shape["num_hidden_layers"] if whole else min(4, shape["num_hidden_layers"])
+        folder = self.folder / f"layers-{shape['num_hidden_layers']}-window-{window}"
+        if not folder.exists():
+            sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1} if window else {}
+            config = AutoConfig.for_model(
+                "qwen3", tie_word_embeddings=True, eos_token_id=0, max_position_embeddings=4096, **shape, **sliding
+            )
+            torch.manual_seed(0)
+            with torch.device(self.device):
+                AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            _tokenizer(shape["vocab_size"]).save_pretrained(folder)
+        return folder
+
+    def recipe(self, step: Step, **sections: dict[str, Any]) -> Recipe:
+        train = {"max_new_tokens": step.answer_tokens, "learning_rate": 1e-5, **sections.pop("train", {})}
+        compute = {"device": self.device, "sampler": "builtin", **sections.pop("compute", {})}
+        return Recipe(name="check", env="logiflow", train=train, compute=compute, **sections)
+
+
+def _tokenizer(size: int) -> Any:
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = ("".join(word) for length in (1, 2, 3) for word in product(letters, repeat=length))
+    tokenizer = Tokenizer(models.BPE({word: n for n, word in enumerate(["<|end|>", *islice(words, size - 1)])}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
+    )
+
+
+def reward(tokens: Sequence[int]) -> float:
+    return sum(tokens) % 101 / 100
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+@dataclass
+class Trained(TrainerCallback):
+    """What a short training logged at each step, with its seconds."""
+
+    logs: list[dict[str, float]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    sampler: str = ""
+    _started: float = 0.0
+    _sampled: float = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = now()
+
+    def end_sampling(self) -> None:
+        self._sampled = now()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            self.logs.append(logs | {"sampling": self._sampled - self._started, "update": now() - self._sampled})
+
+
+def train(learner: Learner, steps: Sequence[Step]) -> Trained:
+    record = Trained()
+
+    def collect(number: int) -> list[Example]:
+        step = steps[number - 1]
+        with source.current() as sampler, learner.in_step(sampler):
+            own = sampler.sample(distributed.own_share(step.asked(learner.chat.tokenizer, number)), 1.0)
+        record.rows = rows = distributed.gather(own)
+        returns = [[reward(row.sampled) for row in rows[i : i + step.group]] for i in range(0, len(rows), step.group)]
+        record.end_sampling()
+        advantages = (value for group in group_advantages(returns, "group") for value in group)
+        return [Example((row,), advantage) for row, advantage in zip(rows, advantages, strict=True)]
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        config = grpo_config(learner.recipe, learner.hardware, len(steps), Path(folder))
+        config.save_strategy = "no"
+        trainer = TreeGRPOTrainer(learner, config, collect, [record])
+        source = start_sampler(learner, trainer.accelerator, cleanup)
+        record.sampler = source.name
+        trainer.train()
+    return record

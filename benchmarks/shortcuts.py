@@ -1,0 +1,69 @@
+"""What each of the engine's shortcuts gains on a CPU: one step with it and without it, in turns."""
+
+import argparse
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+from workloads import Workload
+
+from drillyard.engine import fused, linear, lora, tree
+from drillyard.models.policy import model_policy
+from drillyard.rollout.loop import play
+from drillyard.training.learner import Learner
+
+#: For each shortcut: the workload and settings that suit it, and what turns it off.
+SHORTCUTS: dict[str, tuple[str, list[str], tuple[Any, str, Any]]] = {
+    "activation_cache": ("decisions", [], (tree, "KEPT_BUDGETS", 0)),
+    "shared_prefix": ("episodes", ["compute.token_budget=512"], (tree, "CPU_PREFIX_SAVING", 10**9)),
+    "guessing": ("decisions", [], (tree.TreeEngine, "_guesses", False)),
+    "lanes": ("worst", [], (tree, "UNSHARED_PASSES", 10**9)),
+    "fused": ("worst", ["train.max_new_tokens=48"], (fused.FusedLayers, "sampling", lambda _: nullcontext())),
+    "lora": ("worst", ["train.max_new_tokens=48"], (lora, "_same_type", lambda _: False)),
+    "linear": ("worst", ["train.max_new_tokens=48", "compute.precision=float32"], (linear, "FEW_ROWS", 0)),
+}
+
+
+def step_seconds(learner: Learner, workload: Workload, seed: int) -> float:
+    (env, scenarios), engine, train = workload.task(), learner.engine, learner.recipe.train
+    policy, started = model_policy(engine, learner.chat, learner.recipe, temperature=1.0), time.perf_counter()
+    with engine.fixed_weights():
+        played = play(env, policy, scenarios[: train.scenarios_per_step], seed=seed, samples=train.group_size)
+        rows = [transition.answer.row for one in played for transition in one.transitions]
+        with engine.updating(rows) as batches:
+            for batch in batches:
+                engine.score([rows[index] for index in batch]).logprobs_rt.sum().backward()
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shortcuts", nargs="+", choices=SHORTCUTS, default=list(SHORTCUTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the warm-started weights between calls")
+    options = parser.parse_args()
+    print("| Shortcut | Workload | A step without it takes longer by | Range over the rounds |")
+    with tempfile.TemporaryDirectory() as scratch:
+        for shortcut in options.shortcuts:
+            name, settings, switch = SHORTCUTS[shortcut]
+            workload = Workload(name, (options.keep or Path(scratch)).resolve() / name)
+            if not workload.adapter.exists():
+                workload.prepare()
+            with Learner(workload.but(*settings).recipe(), workload.base(), workload.adapter) as learner:
+                gains = []
+                for seed in range(options.rounds + 1):
+                    seconds = {}
+                    for off in (seed % 2, 1 - seed % 2):
+                        with mock.patch.object(*switch) if off else nullcontext():
+                            seconds[off] = step_seconds(learner, workload, seed)
+                    gains.append(seconds[1] / seconds[0] - 1)
+            del gains[0]  # It warmed the process up.
+            print(f"| {shortcut} | {name} | {median(gains):.0%} | {min(gains):.0%} to {max(gains):.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
