@@ -132,10 +132,10 @@ def out_of_memory(rig: Rig) -> str:
 def vllm(rig: Rig, lora: dict[str, int] | None) -> str:
     if not find_vllm():
         raise NotRunError("vLLM is not installed")
+    # On a CPU with AMX, vLLM crashes on a tiny model in bfloat16.
+    compute = {"sampler": "vllm", "precision": "auto" if rig.on_gpu else "float32"}
     settings = {"lora": lora, "learning_rate": 3e-3 if lora else 1e-4}
-    with Learner(
-        rig.recipe(step := rig.step(256, 32), train=settings, compute={"sampler": "vllm"}), rig.model()
-    ) as one:
+    with Learner(rig.recipe(step := rig.step(256, 32), train=settings, compute=compute), rig.model()) as one:
         trained = train(one, [step] * 4)
     first, last = (trained.logs[index]["sampler_gap"] for index in (0, -1))
     # At these rates, a sampler that kept the first weights would be far off by the last step.

@@ -10,6 +10,7 @@ from tests.support.servers import PREFIX, Server, answers, free_port
 FOR_VLLM = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
 #: Without these it looks for the machine's outside address, and reports its use.
 QUIET = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -35,7 +35,12 @@ _PRIVATE = {
     "HF_HUB_OFFLINE": "1",
 }
 _ROUTES = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
-_ON_CPU = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
+_ON_CPU = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
 #: With these, vLLM would take itself for one of the training's processes.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "VLLM_API_KEY")
 
@@ -119,7 +124,7 @@ class VllmServer(AbstractContextManager["VllmServer"]):
             time.sleep(0.2)
 
     def _errors(self) -> str:
-        lines = self._log.read_text(errors="replace").splitlines()
+        lines = [line for line in self._log.read_text(errors="replace").splitlines() if " WARNING " not in line]
         return redact("\n".join(line[:400] for line in ([line for line in lines if "Error: " in line] or lines)[-6:]))
 
 
