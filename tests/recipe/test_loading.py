@@ -120,3 +120,23 @@ def test_text_that_looks_like_a_number_or_a_boolean_keeps_its_spelling(load):
 def test_a_recipe_in_windows_encoding_keeps_its_letters(load):
     recipe = load("name: a\nenv: {id: logiflow, options: {text: café}}".encode("cp1252"))
     assert recipe.env.options == {"text": "café"}
+
+
+def test_training_all_weights_has_rates_of_its_own_unless_they_are_given():
+    default, given = (load_recipe("shipment", more).train for more in (["train={lora: null}"], []))
+    assert (default.learning_rate, default.warm_start_learning_rate, given.learning_rate) == (1e-6, 2e-5, 5e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["train.trl.warmup_ratio=0.1"], "both warmup_steps and warmup_ratio"),
+        (["train.trl.num_train_epochs=1", "train.steps=0"], "num_train_epochs"),
+        (["train.trl.report_to=wnadb"], "may name only .*wandb"),
+        (["train.vllm={}", "compute.sampler=builtin"], "compute.sampler"),
+        (["compute.shard=true", "model.load_in_4bit=true"], "cannot split 4-bit"),
+    ],
+)
+def test_settings_of_training_that_contradict_each_other_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("logiflow-quick", settings)

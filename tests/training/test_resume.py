@@ -3,11 +3,13 @@
 import signal
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 
 from drillyard.records.training import WEIGHTS
 from drillyard.rollout.records import read_lines
+from drillyard.training.checkpoints import Checkpoints
 from drillyard.training.history import METRICS_FILE, ROLLOUTS_FILE
 from tests.support.project import Project
 
@@ -112,3 +114,14 @@ def test_a_retry_with_an_empty_disk_continues_from_the_checkpoint_in_s3(tmp_path
     assert "Resuming from step 3." in reply.stderr
     assert results(second, reply.json) == unbroken
     assert_one_whole_run(second, reply.json, range(1, 7), homes=2)
+
+
+def test_epochs_and_iterations_set_the_steps_and_a_checkpoint_waits_for_a_batchs_last(project):
+    trl = "train.trl={num_train_epochs: 1.5, num_iterations: 3, epsilon: 0.01, report_to: [mlflow, tensorboard]}"
+    with mock.patch.object(Checkpoints, "save") as save:
+        result = project.run(trl, "scenarios.train=16", until="train")
+    steps = read_lines(project.workspace.store.open(project.manifest(result, "train"), METRICS_FILE))
+    assert [step["sample_seconds"] > 0 for step in steps] == [True, False, False] * 3
+    assert [step["clipped_rate"] > 0 for step in steps[:3]] == [False, True, True]
+    assert [call.args[0] for call in save.call_args_list] == [3, 6]
+    assert list(project.home.rglob("events.out.tfevents.*"))

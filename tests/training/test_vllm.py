@@ -1,7 +1,9 @@
 """Training and evaluation through a real vLLM."""
 
 import json
+import os
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import pytest
@@ -9,9 +11,10 @@ import pytest
 from drillyard.engine.rows import Cutoff
 from drillyard.errors import ServiceError
 from drillyard.models.hardware import Hardware
-from drillyard.models.samplers import uses_own_vllm
+from drillyard.models.samplers import start_server, uses_own_vllm
 from drillyard.models.vllm_client import VllmClient
 from drillyard.models.vllm_sampler import VllmSampler
+from drillyard.models.vllm_server import Launch
 from drillyard.recipe import load_recipe
 from drillyard.records.training import SUMMARY
 from drillyard.rollout.records import read_lines
@@ -57,7 +60,11 @@ def history(project, result):
 
 
 def own_servers():
-    return [child for child in psutil.Process().children(recursive=True) if "--uds" in child.cmdline()]
+    return [
+        child
+        for child in psutil.Process().children(recursive=True)
+        if "--uds" in child.as_dict(["cmdline"], ad_value=[])["cmdline"]
+    ]
 
 
 @served
@@ -131,6 +138,16 @@ def test_all_weights_reach_its_own_vllm(base, tmp_path):
     steps = history(project, project.run(*settings, until="train"))
     assert max(step.get("sampler_gap", 0) for step in steps) < 0.01
     assert steps[0]["reward"] < 0.6 < 0.8 < steps[-1]["reward"]
+
+
+def test_a_vllm_that_does_not_start_gives_its_reason(project, tmp_path):
+    (tmp_path / "vllm").write_text("#!/bin/sh\necho 'ValueError: No such architecture.' >&2\nexit 1\n")
+    (tmp_path / "vllm").chmod(0o755)
+    project.environment["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    assert "No such architecture" in project.run("train.vllm={}", until="train", expect=1)["error"]
+    launch = Launch(tmp_path, None, "bfloat16", 0, None, ())
+    with mock.patch.dict(os.environ, project.environment):
+        assert start_server(load_recipe("logiflow"), launch) is None  # Nobody asked for it.
 
 
 def test_without_vllm_the_message_names_the_fix(project):

@@ -85,7 +85,9 @@ class _Group:
         if inputs is not self._inputs or index not in self._outputs:
             both_no = multiply(inputs.flatten(end_dim=-2), self._stacked, self._bias)
             outputs_no = torch.addmm(both_no[:, : self._width], both_no[:, self._width :], self._up_ro)
-            self._outputs = dict(enumerate(outputs_no.view(*inputs.shape[:-1], -1).split_with_sizes(self._widths, -1)))
+            self._outputs = dict(
+                enumerate(outputs_no.view(*inputs.shape[:-1], self._width).split_with_sizes(self._widths, -1))
+            )
         outputs = self._outputs.pop(index).contiguous()
         self._inputs = inputs if self._outputs else None
         cache.keep(self.layers[index], outputs)

@@ -44,7 +44,7 @@ def _forward(layer: Any, cache: ActivationCache, inputs: Tensor) -> Tensor:
 
     if (recalled := cache.recall(layer, inputs, compute)) is not None:
         return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, [recalled])  # type: ignore[no-untyped-call]
-    return compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
+    return compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], base.out_features)
 
 
 def _same_type(inputs: Tensor) -> bool:

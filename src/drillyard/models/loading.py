@@ -50,7 +50,7 @@ def load_for_play(base: Path, hardware: Hardware, weights: Path | None) -> Any:
 
     An adapter is folded in where that loses nothing. In 16 bits, much of a small update would be rounded away.
     """
-    model = load_model(base, hardware, weights)
+    model = load_model(base, hardware, weights).requires_grad_(False)
     return model.merge_and_unload() if isinstance(model, PeftModel) and hardware.dtype == torch.float32 else model
 
 

@@ -16,12 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
+
 from drillyard.errors import InputError, redact
 from drillyard.models.files import OWN_ADAPTER
 from drillyard.models.vllm_client import VllmClient, VllmError, socket_address
 from drillyard.progress import say
 
-START_SECONDS = 1800
+START_SECONDS, STOP_SECONDS = 1800, 10
 #: The sizes that vLLM makes room for.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # It ends the server's process group when this process closes its standard input, even by being killed.
@@ -95,9 +97,14 @@ class VllmServer(AbstractContextManager["VllmServer"]):
             raise
 
     def close(self) -> None:
+        workers = []
+        with suppress(ProcessLookupError, psutil.NoSuchProcess):
+            workers = psutil.Process(self._process.pid).children(recursive=True)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
+        # The GPU's memory is free only once they have gone, and the next model is sized by it.
+        psutil.wait_procs(workers, timeout=STOP_SECONDS if self.launch.gpus else 0)
         self._scratch.cleanup()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -12,11 +13,14 @@ from torch import distributed
 
 Item = TypeVar("Item")
 
+#: One process may wait this long for another's slow tools, or for its vLLM to start.
+PATIENCE = timedelta(hours=1)
+
 
 def join(device: str) -> None:
     """Joins the processes that the launcher started with this one."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        PartialState(cpu=device == "cpu")
+        PartialState(cpu=device == "cpu", timeout=PATIENCE)
 
 
 def size() -> int:
