@@ -7,8 +7,8 @@ import pytest
 
 @pytest.mark.slow
 def test_the_gpu_check_passes_at_a_tiny_size_with_the_trainers_libraries_alone(tmp_path):
-    for library in ("mlflow", "boto3", "kfp", "kubernetes"):
-        (tmp_path / f"{library}.py").write_text(f"raise ModuleNotFoundError('{library}')")
+    absent = dict.fromkeys(["mlflow", "boto3", "kfp", "kubernetes"])
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update({absent})\n")
     done = subprocess.run(
         ["make", "gpu-check", f"ARGS=--output {tmp_path / 'table.md'}"],
         cwd=Path(__file__).parents[1],

@@ -74,7 +74,7 @@ class Dictating:
     def __init__(self, sampled):
         self.sampled = sampled
 
-    def sample(self, prompts, temperature):
+    def sample(self, prompts, temperature, cutoff):
         return [Row(prompt.context, self.sampled) for prompt in prompts]
 
 

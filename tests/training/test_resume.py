@@ -25,14 +25,14 @@ def launcher(patch):
 
 def during_rollouts(step, how):
     return launcher(f"""
-        from drillyard.training.loss import StepLoss
-        play, calls = grpo.play, []
+        from drillyard.training import grpo
+        play, calls = grpo.play_jobs, []
         def dying(*args, **kwargs):
             calls.append(1)
             if len(calls) == {step}:
                 die({int(how)})
             return play(*args, **kwargs)
-        grpo.play = dying
+        grpo.play_jobs = dying
     """)
 
 
@@ -93,22 +93,21 @@ def test_a_run_killed_in_every_way_in_turn_equals_an_unbroken_one(project, unbro
 
 
 def test_a_retry_with_an_empty_disk_continues_from_the_checkpoint_in_s3(tmp_path, tiny, on_s3, unbroken, monkeypatch):
-    from drillyard.training.loss import StepLoss
+    from drillyard.training.update import Update
 
     tracking = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path / 'mlflow.db'}"}
     first, second = (Project(tmp_path / "project", tiny(), **on_s3, **tracking) for _ in range(2))
     second.home = tmp_path / "second-home"
     second.environment["DRILLYARD_HOME"] = str(second.home)
-    accumulate = StepLoss.of_pass
+    passes = Update._passes
 
-    def terminated_in_the_update(trainer, *arguments):
-        sums = accumulate(trainer, *arguments)
-        if trainer.state.global_step == 3:
+    def terminated_in_the_update(update, *arguments):
+        passes(update, *arguments)
+        if update._state.global_step == 3:
             signal.raise_signal(signal.SIGTERM)
-        return sums
 
     with monkeypatch.context() as patched:
-        patched.setattr(StepLoss, "of_pass", terminated_in_the_update)
+        patched.setattr(Update, "_passes", terminated_in_the_update)
         first.run(*SETTINGS, until="train", expect=1)
     reply = second.cli(*second.run_arguments(*SETTINGS, until="train"))
     assert "Resuming from step 3." in reply.stderr
