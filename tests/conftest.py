@@ -16,7 +16,7 @@ os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.
 # Tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-pytest_plugins = ["tests.support.hub", "tests.support.versions", "tests.support.servers"]
+pytest_plugins = ["tests.support.hub", "tests.support.versions", "tests.support.servers", "tests.support.deployable"]
 
 gc.set_threshold(100_000)  # As the command line does.
 

@@ -16,3 +16,10 @@ train:
   steps: 15
   max_new_tokens: 12
   learning_rate: 5.0e-5
+  # Without this, the model answers most general questions with the name of a team, and the gate declines it.
+  drift_weight: 1
+promote:
+  evaluations:
+    - name: capitals
+      env: {id: dataset, options: {path: capitals.csv, reward: "rewards.py:names_the_capital"}}
+      max_new_tokens: 16

@@ -9,3 +9,7 @@ def right_team(completions, team, **kwargs):
 
 def names_a_team(completions, **kwargs):
     return [float(text.strip().lower() in TEAMS) for text in completions]
+
+
+def names_the_capital(completions, capital, **_):
+    return [float(city.lower() in text.lower()) for text, city in zip(completions, capital, strict=True)]

@@ -111,7 +111,7 @@ def test_examples_that_ask_held_out_questions_are_never_trained_on(tmp_path, tin
     project, seen, imitate = sums(tmp_path, tiny, train={"warm_start_file": "rows.csv"}), set(), warm_start.imitate
     tokenizer = tiny_tokenizer()
 
-    def watched(engine, rows_at, steps, rate):
+    def watched(engine, rows_at, steps, rate, drift):
         seen.update(tokenizer.decode(row.context) for step in range(1, 9) for row in rows_at(step))
         return imitate(engine, rows_at, 1, rate)
 

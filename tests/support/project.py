@@ -65,10 +65,16 @@ class Project:
             "model": {"base": str(base)},
             "scenarios": {"train": 64, "heldout": 120},
             "check": {"waive": dict.fromkeys(["duplicate-scenarios", "heldout-overlap"], "The task has three states.")},
-            "train": {"steps": 4, "learning_rate": 0.01, "entropy_bonus": 0.05, "checkpoint_every": 2},
+            "train": {
+                "steps": 4,
+                "learning_rate": 0.01,
+                "entropy_bonus": 0.05,
+                "checkpoint_every": 2,
+                "form_weight": 0,
+            },
             "compute": {"device": "cpu", "precision": "float32"},
             "evaluate": {"episodes": 3, "unconstrained": 2},
-            "promote": {"confirm_scenarios": 120, "regression": {"scenarios": 100}},
+            "promote": {"grammar_only": True, "confirm_scenarios": 120, "regression": {"scenarios": 100}},
         }
         self.recipe.write_text(yaml.safe_dump(settings))
 

@@ -58,8 +58,12 @@ class RecipeBundle:
 def pack(recipe: Recipe, store: Callable[[], Store]) -> RecipeBundle:
     """Packs a recipe and its files. The store is opened only for what is too large for a parameter."""
     settings, files = recipe.model_dump(mode="json", exclude_unset=True), ""
-    if travelling := user_files(recipe):
-        files = _sent(_zipped(_gather(recipe, travelling, settings)), store)
+    entries = _gather(recipe, settings)
+    for index, evaluation in enumerate(recipe.promote.evaluations):
+        task = recipe.for_evaluation(evaluation)
+        entries |= _gather(task, settings["promote"]["evaluations"][index], f".evaluations/{evaluation.name}/")
+    if entries:
+        files = _sent(_zipped(entries), store)
     if models := _local_models(recipe, store):
         settings["model"] |= models
     text = inert_json(settings)
@@ -75,17 +79,19 @@ def inert_json(value: Any) -> str:
     return re.sub(unsafe, lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def _gather(recipe: Recipe, files: Mapping[str, Path | bytes], settings: dict[str, Any]) -> dict[str, Path | bytes]:
-    """The archive's entries. The settings are rewritten to name them."""
+def _gather(recipe: Recipe, settings: dict[str, Any], under: str = "") -> dict[str, Path | bytes]:
+    """The archive's entries, in its folder `under`. The settings are rewritten to name them."""
+    if not (files := user_files(recipe)):
+        return {}
     paths = [file for file in files.values() if isinstance(file, Path)]
     named = [path for _, path in named_files(recipe.env)] + [path for path, _ in own_files(recipe).values()]
     root = Path(os.path.commonpath([fixed_part(path) for path in paths + named]))
     folders = {parent for path in paths for parent in path.parents if parent.is_relative_to(root) and parent.name}
     known = {*paths, *map(Path, recipe.env.files), *folders}
-    entries: dict[str, Path | bytes] = {path.relative_to(root).as_posix(): path for path in known - {root}}
+    entries: dict[str, Path | bytes] = {under + path.relative_to(root).as_posix(): path for path in known - {root}}
     for section in settings.keys() & {"env", "model", "train"}:
         mentioned = known | set(named) if section == "env" else {path for path, _ in own_files(recipe).values()}
-        settings[section] = _relative(settings[section], set(map(str, mentioned)), root)
+        settings[section] = _relative(settings[section], set(map(str, mentioned)), root, under)
     for name, excerpt in files.items():
         if isinstance(excerpt, bytes):  # A folder that holds the excerpt takes the dataset's place.
             options = settings["env"]["options"]
@@ -94,14 +100,14 @@ def _gather(recipe: Recipe, files: Mapping[str, Path | bytes], settings: dict[st
     return entries
 
 
-def _relative(value: Any, known: set[str], root: Path) -> Any:
+def _relative(value: Any, known: set[str], root: Path, under: str) -> Any:
     """Rewrites each `path` or `path:name` of a travelling file, relative to the folder that it will be unpacked in."""
     if isinstance(value, dict):
-        return {key: _relative(item, known, root) for key, item in value.items()}
+        return {key: _relative(item, known, root, under) for key, item in value.items()}
     if isinstance(value, list):
-        return [_relative(item, known, root) for item in value]
+        return [_relative(item, known, root, under) for item in value]
     if isinstance(value, str) and (value in known or value.rpartition(":")[0] in known):
-        return f"./{Path(value).relative_to(root).as_posix()}"
+        return f"./{under}{Path(value).relative_to(root).as_posix()}"
     return value
 
 

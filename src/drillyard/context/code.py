@@ -39,13 +39,16 @@ _PLAYING = _WEIGHTS + Code("engine/* models/hardware models/policy models/sample
 
 SCENARIOS = _PROMPTS + Code("pipeline/scenarios context/prompting context/scenarios checks/lengths checks/supply")
 CHECK = SCENARIOS + Code("pipeline/check checks/* stats/* training/examples", "scipy")
-TRAINING = _PLAYING + Code("pipeline/train pipeline/start training/* checks/duplicates", "accelerate trl")
-MERGE = _WEIGHTS + Code("pipeline/publish models/merge records/decoding")
+TRAINING = _PLAYING + Code(
+    "pipeline/train pipeline/start training/* checks/duplicates models/everyday", "accelerate trl"
+)
+MERGE = _WEIGHTS + Code("pipeline/publish models/merge models/judged_with records/decoding")
 REHEARSAL = TRAINING + MERGE
 SCRIPT_PLAYS = Code("evaluation/players")
 MODEL_PLAYS = SCRIPT_PLAYS + _PLAYING
 SCORES = Code("evaluation/scoreboard gate/scores stats/* report/plots report/tables", "scipy")
 FIDELITY = Code("evaluation/fidelity")
+DRIFT = Code("evaluation/drift models/everyday")
 
 
 def environment_code(env: type) -> Code:

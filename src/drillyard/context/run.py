@@ -1,7 +1,7 @@
 """What a run fixed when it began, and the services that its steps work with."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from drillyard.models.base import base_folder
 from drillyard.models.files import folder_entries
 from drillyard.models.sources import find_sources
 from drillyard.recipe import Recipe
+from drillyard.recipe.promote import Evaluation
 from drillyard.recipe.task_files import NO_TEMPLATE, own_files, relocated
 from drillyard.recipe.validation import validate
 from drillyard.records.manifest import FileEntry, digest_of
@@ -36,6 +37,8 @@ class Context:
     on_request: bool = False
     #: Hears the whole history after each training step.
     report_training: Callable[[Sequence[dict[str, float]]], None] = lambda _: None
+    #: Nothing trains on this task, so all the rows of a dataset are held out.
+    only_evaluated: bool = False
 
     @property
     def recipe(self) -> Recipe:
@@ -54,7 +57,14 @@ class Context:
         if isinstance(env, RowTask):
             env.encode = lambda text: self._tokenizer.encode(text, add_special_tokens=False)
             env.reasons = self.recipe.decoding.reasoning_tokens > 0
+            env.only_evaluated = self.only_evaluated
         return env
+
+    def for_evaluation(self, evaluation: Evaluation) -> "Context":
+        """The same models, on the task of one of the recipe's further evaluations."""
+        recipe, files = self.recipe.for_evaluation(evaluation), self.plan.evaluation_code.get(evaluation.name)
+        plan = self.plan.model_copy(update={"recipe": recipe, "user_code": files})
+        return replace(self, plan=plan, only_evaluated=True)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.rows import NO_CUTOFF, Cutoff, Indices, Prompt, Row
 from drillyard.engine.sampler import Sampler
+from drillyard.engine.sequence_state import SequenceState
 from drillyard.engine.softmax import Choices
 from drillyard.engine.transfer import upload
 from drillyard.errors import InputError
@@ -36,6 +37,8 @@ class Scores:
     entropies_rt: Tensor
     #: The log of the probability that a cutoff leaves.
     kept_rt: Tensor
+    #: The log of the probability that the tokens allowed by the grammar have without it. Only `whole` rows have it.
+    allowed_rt: Tensor
 
 
 class Engine(Sampler):
@@ -65,19 +68,25 @@ class Engine(Sampler):
         with self.precision():
             return self.within_memory(partial(super().sample, prompts, temperature, cutoff), sampling=True)
 
+    @torch.no_grad()
+    def advance(self, drafts: Sequence[SequenceState], temperature: float, cutoff: Cutoff) -> None:
+        """Writes on at these answers, until each has ended or is paused."""
+        with self.precision():
+            self._complete([draft for draft in drafts if not draft.done], temperature, cutoff)
+
     def score(self, rows: Sequence[Row], temperature: float = 1.0, cutoff: Cutoff = NO_CUTOFF) -> Scores:
         """One pass over one of `batches`. Probabilities are normalised over the tokens that the grammar allowed."""
         zeros_rt = torch.zeros(len(rows), max(len(row.sampled) for row in rows), device=self.device)
-        rows_c = np.repeat(np.arange(len(rows)), [len(row.choices) for row in rows])
+        rows_c = np.repeat(np.arange(len(rows)), [len(row.scored) for row in rows])
         if not len(rows_c):
-            return Scores(zeros_rt, zeros_rt, zeros_rt)
+            return Scores(zeros_rt, zeros_rt, zeros_rt, zeros_rt)
         with self.precision():
             logits_nv, origins_c = self._predict(rows)
         choices = Choices(rows, logits_nv, origins_c, temperature)
-        at = tuple(upload(self.device, rows_c, np.concatenate([row.choices for row in rows])))
-        logprobs_rt, entropies_rt = (zeros_rt.index_put(at, values_c) for values_c in choices.scores(logits_nv))
+        at = tuple(upload(self.device, rows_c, np.concatenate([row.scored for row in rows])))
+        logprobs_rt, entropies_rt, allowed_rt = (zeros_rt.index_put(at, one_c) for one_c in choices.scores(logits_nv))
         kept_rt = zeros_rt.index_put(at, choices.kept_mass(logits_nv, cutoff)) if cutoff else zeros_rt
-        return Scores(logprobs_rt, entropies_rt, kept_rt)
+        return Scores(logprobs_rt, entropies_rt, kept_rt, allowed_rt)
 
     @torch.no_grad()
     def score_all(self, rows: Sequence[Row], temperature: float = 1.0, cutoff: Cutoff = NO_CUTOFF) -> list[Scores]:
@@ -132,4 +141,4 @@ class Engine(Sampler):
 
     @abstractmethod
     def _predict(self, rows: Sequence[Row]) -> tuple[Tensor, Indices]:
-        """The logits [n, vocabulary], and for each choice of each row the index of those that predict it."""
+        """The logits [n, vocabulary], and for each scored position of each row the index of those that predict it."""

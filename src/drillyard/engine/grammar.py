@@ -1,6 +1,6 @@
 """Which tokens keep an answer within its grammar."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -65,6 +65,15 @@ class Grammars:
     def source(schema: Mapping[str, Any] | str) -> str:
         """The llguidance grammar of a prompt's `schema`."""
         return schema if isinstance(schema, str) else json_grammar(schema)
+
+    def allows(self, schema: Mapping[str, Any] | str, tokens: Sequence[int]) -> bool:
+        """Whether each of these tokens could have been drawn under the grammar, after those before it."""
+        cursor = self.cursor(schema)
+        for token in tokens:
+            if not cursor.allowed().bits[token // 8] >> token % 8 & 1:
+                return False
+            cursor.consume(token)
+        return True
 
     def cursor(self, schema: Mapping[str, Any] | str) -> GrammarMatcher:
         return GrammarMatcher(self._matcher(schema), self.known)

@@ -30,7 +30,7 @@ class PlainEngine(Engine):
         tail = length - min(len(row.context) for row in rows) + 1
         logits_rlv = self.network(input_ids=ids_rl, attention_mask=mask_rl, use_cache=False, logits_to_keep=tail).logits
         kept = logits_rlv.shape[1]
-        origins = [(index + 1) * kept - length + len(row.context) + row.choices - 1 for index, row in enumerate(rows)]
+        origins = [(index + 1) * kept - length + len(row.context) + row.scored - 1 for index, row in enumerate(rows)]
         return logits_rlv.flatten(end_dim=1), np.concatenate(origins)
 
     def _complete(self, drafts: Sequence[SequenceState], temperature: float, cutoff: Cutoff) -> None:

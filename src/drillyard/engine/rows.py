@@ -55,6 +55,8 @@ class Row:
     finished: bool = True
     #: The log-probability of each token under the sampler, where that is not the model that is trained.
     logprobs: tuple[float, ...] | None = field(default=None, compare=False)
+    #: Whether every token is scored, forced ones too, and both with and without the grammar.
+    whole: bool = False
 
     @cached_property
     def masks(self) -> tuple[list[Allowed | None], Indices]:
@@ -71,6 +73,16 @@ class Row:
         masks, which = self.masks
         return np.flatnonzero(np.array([mask is None or mask.count > 1 for mask in masks], np.bool_)[which])
 
+    @property
+    def constrained(self) -> bool:
+        """Whether a grammar shaped the answer. Without one, the same tokens are allowed at every position."""
+        return len(self.masks[0]) > 1
+
+    @property
+    def scored(self) -> Indices:
+        """The positions that the model must predict."""
+        return np.arange(len(self.sampled)) if self.whole else self.choices
+
     def needed(self) -> tuple[int, ...]:
-        """The tokens that must pass through the model to predict every choice."""
-        return self.context + self.sampled[: self.choices[-1]] if len(self.choices) else ()
+        """The tokens that must pass through the model to predict those positions."""
+        return self.context + self.sampled[: self.scored[-1]] if len(self.scored) else ()

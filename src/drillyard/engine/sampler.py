@@ -23,14 +23,14 @@ class Sampler(ABC):
 
     def sample(self, prompts: Sequence[Prompt], temperature: float, cutoff: Cutoff = NO_CUTOFF) -> list[Row]:
         """Samples an answer to each prompt. A temperature of zero is greedy."""
-        drafts = list(map(self._draft, prompts))
+        drafts = list(map(self.draft, prompts))
         self._complete([draft for draft in drafts if not draft.done], temperature, cutoff)
         return [draft.row() for draft in drafts]
 
     def reset_cache(self) -> None:  # noqa: B027 (not every sampler keeps anything)
         """Drops whatever was computed with earlier weights."""
 
-    def _draft(self, prompt: Prompt) -> SequenceState:
+    def draft(self, prompt: Prompt) -> SequenceState:
         if prompt.schema is not None:
             return SequenceState(prompt, self.grammars.cursor(prompt.schema), self.stop_ids)
         guide = self.grammars.guide(prompt.hint) if prompt.hint and self._guesses else None

@@ -1,6 +1,6 @@
 """Answers being written. Every sampler chooses its tokens here, so all draw from the same distribution."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from random import Random
 
 import numpy as np
@@ -33,6 +33,9 @@ class SequenceState:
         #: Set by a sampler that is not the model that is trained.
         self.logprobs: tuple[float, ...] | None = None
         self.allowed = known
+        #: Hears of each token. It may set `paused`, upon which the sampler leaves this answer until `resume`.
+        self.listener: Callable[[], None] | None = None
+        self.paused = False
         self.rng = Random(prompt.seed)
         self._cursor = cursor
         self._guide = guide
@@ -46,7 +49,7 @@ class SequenceState:
 
     @property
     def done(self) -> bool:
-        return self.finished or len(self.tokens) >= self.prompt.max_new_tokens
+        return self.paused or self.finished or len(self.tokens) >= self.prompt.max_new_tokens
 
     @property
     def longest(self) -> int:
@@ -55,6 +58,10 @@ class SequenceState:
 
     def write(self, token: int) -> None:
         self._append(token)
+        self._write_forced()
+
+    def resume(self) -> None:
+        self.paused = False
         self._write_forced()
 
     def guess(self) -> list[int]:
@@ -67,6 +74,8 @@ class SequenceState:
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)
+        if self.listener:
+            self.listener()
         if self._guide and not self._guide.follows(token):
             self._guide = None
         if self.allowed:

@@ -21,34 +21,45 @@ _FORBIDDEN = -1e4
 
 
 class Choices:
-    """The tokens of some rows at which the model had a say, row after row, with the logits that predict each."""
+    """The scored tokens of some rows, row after row, with the logits that predict each.
+
+    Those of `whole` rows follow a second time, with every token allowed.
+    """
 
     def __init__(self, rows: Sequence[Row], logits_nv: Tensor, origins_c: Indices, temperature: float) -> None:
         masks: dict[Allowed | None, int] = {}
         masks_c = np.concatenate(
             [
                 np.array([masks.setdefault(mask, len(masks)) for mask in row.masks[0]], np.int64)[
-                    row.masks[1][row.choices]
+                    row.masks[1][row.scored]
                 ]
                 for row in rows
             ]
         )
-        tokens_c = np.concatenate([np.array(row.sampled, np.int64)[row.choices] for row in rows])
+        tokens_c = np.concatenate([np.array(row.sampled, np.int64)[row.scored] for row in rows])
+        self._count = len(tokens_c)
+        twice = np.flatnonzero(np.repeat([row.whole for row in rows], [len(row.scored) for row in rows]))
+        if len(twice):
+            masks_c = np.append(masks_c, np.full(len(twice), masks.setdefault(None, len(masks))))
+            origins_c, tokens_c = np.append(origins_c, origins_c[twice]), np.append(tokens_c, tokens_c[twice])
         self.among = Distributions(logits_nv, origins_c, list(masks), masks_c, tokens_c)
         self.temperature = temperature
         order = np.argsort(self.among.which)
-        self._sorted_which, [self._order_c] = self.among.which[order], upload(logits_nv.device, order)
+        self._sorted_which = self.among.which[order]
+        self._order_c, self._twice = upload(logits_nv.device, order, twice)
 
-    def scores(self, logits_nv: Tensor) -> tuple[Tensor, Tensor]:
-        """For each choice, the log-probability of its token and the entropy, over the tokens that it allowed."""
-        logprobs_c, entropies_d = _Scores.apply(logits_nv, self)  # type: ignore[no-untyped-call]
-        return logprobs_c, entropies_d[self.among.which_c]
+    def scores(self, logits_nv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's log-probability and entropy among the allowed tokens, and the log of their total probability."""
+        both, entropies_d = _Scores.apply(logits_nv, self)  # type: ignore[no-untyped-call]
+        logprobs_c, unmasked = both[: self._count], both[self._count :]
+        allowed_c = torch.zeros_like(logprobs_c).index_put((self._twice,), unmasked - logprobs_c[self._twice])
+        return logprobs_c, entropies_d[self.among.which_c[: self._count]], allowed_c
 
     @torch.no_grad()
     def kept_mass(self, logits_nv: Tensor, cutoff: Cutoff) -> Tensor:
-        """For each choice, the log of the probability that vLLM's cutoff leaves."""
+        """For each token, the log of the probability that vLLM's cutoff leaves."""
         masses = [cut_off(logprobs_pv, cutoff, as_vllm=True).logsumexp(1) for *_, logprobs_pv in self.pieces(logits_nv)]
-        return torch.cat(masses)[self.among.which_c]
+        return torch.cat(masses)[self.among.which_c[: self._count]]
 
     def pieces(self, logits_nv: Tensor) -> Iterator[tuple[slice, Tensor, tuple[Tensor, Tensor], Tensor]]:
         """Yields a few distributions at a time: their choices, the places of those tokens, and log-probabilities."""

@@ -124,7 +124,7 @@ class TreeEngine(PlainEngine):
         needed = [row.needed() for row in rows]
         # In this order a turn comes after those that continue it, and adds no segment of its own.
         added = {index: trie.add(needed[index]) for index in sorted(range(len(rows)), key=needed.__getitem__)[::-1]}
-        nodes_c = np.concatenate([added[i].path[len(row.context) + row.choices - 1] for i, row in enumerate(rows)])
+        nodes_c = np.concatenate([added[i].path[len(row.context) + row.scored - 1] for i, row in enumerate(rows)])
         layout = TreeLayout(list(added.values()), nodes_c, self.device, prefix)
         recalling = self._activations.recalling(trie.twins(self._trie)[first:]) if learning else nullcontext()
         with recomputing(), recalling:

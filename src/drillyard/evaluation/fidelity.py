@@ -9,7 +9,7 @@ from drillyard.context.run import Context
 from drillyard.engine.rows import Row
 from drillyard.envs import Scenario
 from drillyard.evaluation.players import ModelPlayer
-from drillyard.records.merge import Fidelity
+from drillyard.records.merge import Fidelity, Rounding
 from drillyard.rollout.loop import play
 from drillyard.stats.intervals import paired_difference
 
@@ -27,7 +27,7 @@ def measure_fidelity(
     merged: ModelPlayer,
     trained: ModelPlayer,
     base: ModelPlayer,
-    rounding_share: float | None,
+    rounding: Rounding,
 ) -> Fidelity:
     recipe = context.recipe
     policy = trained.policy(recipe.decoding.grammar, temperature=1.0)
@@ -42,7 +42,8 @@ def measure_fidelity(
         drift=_mean_gap(after, reference),
         shift=shift,
         allowed_drift=max(NEGLIGIBLE_DRIFT, recipe.publish.tolerance * shift),
-        rounding_share=rounding_share,
+        rounding_share=rounding.share,
+        dtype=rounding.dtype,
         score_change=paired_difference(merged.plays(heldout).returns, trained.plays(heldout).returns, SCORE_CONFIDENCE),
     )
 

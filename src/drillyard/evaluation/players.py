@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from drillyard.context import code
 from drillyard.context.run import Context
-from drillyard.envs import Scenario
+from drillyard.engine.rows import Row
+from drillyard.envs import Scenario, Turn
 from drillyard.progress import progress
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest, digest_of
@@ -70,7 +71,14 @@ class Player(ABC):
                 )
             transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
             results = [one.result(context.env.seats[one.scenario.seat]) for one in played]
-            record = Plays(episodes=results, transcripts=transcripts, sampler=self.sampler_name())
+            turns = [t.turn for one in played for t in one.transitions if t.turn.seat == one.scenario.seat]
+            record = Plays(
+                episodes=results,
+                transcripts=transcripts,
+                sampler=self.sampler_name(),
+                constrained=grammar and any(turn.schema is not None for turn in turns),
+                system_prompt=_common_system_prompt(turns),
+            )
             (folder / PLAYS).write_bytes(record.encode())
 
         inputs = {
@@ -83,6 +91,13 @@ class Player(ABC):
 
     def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
         return play(self.context.env, self.policy(grammar), scenarios, seed=self.context.recipe.seed, watch=watch)
+
+
+def _common_system_prompt(turns: Sequence[Turn]) -> str | None:
+    firsts = [turn.messages[0] for turn in turns if turn.messages]
+    if not firsts or firsts[0]["role"] != "system" or any(first != firsts[0] for first in firsts):
+        return None
+    return content if isinstance(content := firsts[0].get("content"), str) else None
 
 
 class ScriptPlayer(Player):
@@ -118,6 +133,7 @@ class ModelPlayer(Player):
         self._digest = digest
         self._folders = folders
         self._held = ExitStack()
+        self._free_answers: dict[tuple[int, ...], Row] = {}
 
     def identity(self, grammar: bool) -> dict[str, Any]:
         recipe = self.recipe
@@ -131,27 +147,27 @@ class ModelPlayer(Player):
         }
 
     @cached_property
-    def _chat(self) -> "Chat":
+    def chat(self) -> "Chat":
         from drillyard.models.chat import Chat
 
         return Chat(self._folders()[0], self.recipe.decoding)
 
     @cached_property
     def engine(self) -> "Engine":
-        from drillyard.models.hardware import choose_hardware
+        from drillyard.models.hardware import hardware_for
         from drillyard.models.loading import build_engine, load_for_play
 
         compute, (folder, weights) = self.context.recipe.compute, self._folders()
-        return build_engine(load_for_play(folder, choose_hardware(compute), weights), self._chat, compute)
+        return build_engine(load_for_play(folder, hardware_for(folder, compute), weights), self.chat, compute)
 
     @cached_property
     def _sampler(self) -> "Sampler":
-        from drillyard.models.hardware import choose_hardware
+        from drillyard.models.hardware import hardware_for
         from drillyard.models.samplers import playing_with_vllm
 
         # The run's recipe decides, so that a candidate and its rivals have the same sampler.
-        recipe = self.context.recipe
-        vllm = playing_with_vllm(recipe, choose_hardware(recipe.compute), self._chat, *self._folders())
+        recipe, (folder, weights) = self.context.recipe, self._folders()
+        vllm = playing_with_vllm(recipe, hardware_for(folder, recipe.compute), self.chat, folder, weights)
         return self._held.enter_context(vllm) or self.engine
 
     def policy(self, grammar: bool, temperature: float = 0.0) -> "ModelPolicy":
@@ -161,8 +177,15 @@ class ModelPlayer(Player):
         sampler = self.engine if temperature else self._sampler
         # Cached keys differ by rounding from fresh ones, and a play must not depend on what was played before it.
         sampler.reset_cache()
-        policy = model_policy(sampler, self._chat, self.recipe, temperature=temperature, unconstrained=not grammar)
-        return replace(policy, prompts_must_fit=self.recipe is self.context.recipe)
+        policy = model_policy(sampler, self.chat, self.recipe, temperature=temperature, unconstrained=not grammar)
+        free_answers = None if temperature else self._free_answers
+        return replace(policy, prompts_must_fit=self.recipe is self.context.recipe, free_answers=free_answers)
+
+    def everyday_answers(self, prompts: Sequence[str]) -> list[Row]:
+        """Its greedy answers to questions that belong to no task, with their log-probabilities."""
+        from drillyard.models.everyday import greedy_answers
+
+        return greedy_answers(self.engine, self.chat, prompts)
 
     def sampler_name(self) -> str:
         return self._sampler.name
@@ -176,6 +199,7 @@ class ModelPlayer(Player):
 
     def release(self) -> None:
         self._held.close()
+        self._free_answers.clear()
         self.__dict__.pop("_sampler", None)
         if self.__dict__.pop("engine", None):
             from drillyard.models.hardware import release_memory
@@ -204,6 +228,8 @@ def version_player(context: Context, name: str, version: "Version") -> ModelPlay
     registry = context.workspace.registry
     player = ModelPlayer(context, name, version.digest, cache(lambda: (registry.model_folder(version), None)))
     if decoding := registry.served_decoding(version):
+        if context.only_evaluated:  # Another task's answers have another length.
+            decoding = decoding.model_copy(update={"max_new_tokens": context.recipe.train.max_new_tokens})
         player.recipe = decoding.applied_to(context.recipe)
     return player
 

@@ -10,7 +10,7 @@ from drillyard.evaluation.players import ModelPlayer, Player
 from drillyard.gate.scores import differences_of, invalid_rate, score_of
 from drillyard.records.manifest import Manifest
 from drillyard.records.scenarios import EPISODES, HELDOUT
-from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
+from drillyard.records.scores import MERGED, PLAYED, SCORES, AllPlays, Scoreboard, is_headline
 from drillyard.report.tables import write_csv
 from drillyard.rollout.records import write_lines
 from drillyard.store.results import read_scenarios
@@ -24,7 +24,7 @@ def scoreboard_inputs(context: Context, scenarios: Manifest, players: Sequence[P
         "seed": recipe.seed,
         "heldout": scenarios.digest_under(HELDOUT),
         "episodes": scenarios.digest_under(EPISODES),
-        "unconstrained": recipe.evaluate.unconstrained,
+        "unconstrained": list(map(_without_grammar, players)),
         "players": [[player.name, player.identity(player.recipe.decoding.grammar)] for player in players],
     }
 
@@ -34,15 +34,15 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
     from drillyard.report.plots import plot_scores
 
     heldout, episodes = (read_scenarios(context.store, scenarios, name) for name in (HELDOUT, EPISODES))
-    unconstrained = heldout[: context.recipe.evaluate.unconstrained]
     plays = AllPlays(heldout={}, episodes={})
     invalid_rates = {}
     for player in players:
+        # First, since most of these answers are also those under the grammar, and are then not sampled again.
+        if unconstrained := heldout[: _without_grammar(player)]:
+            invalid_rates[player.name] = invalid_rate(player.plays(unconstrained, unconstrained=True).episodes)
         plays.heldout[player.name] = player.plays(heldout)
         if episodes:
             plays.episodes[player.name] = player.plays(episodes)
-        if unconstrained and player.recipe.decoding.grammar and isinstance(player, ModelPlayer):
-            invalid_rates[player.name] = invalid_rate(player.plays(unconstrained, unconstrained=True).episodes)
         player.release()
     subject = players[0].name
     board = Scoreboard(
@@ -62,6 +62,15 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
         {name: score for name, score in board.heldout.items() if is_headline(name)}, folder / "before_after.png"
     )
     return board
+
+
+def _without_grammar(player: Player) -> int:
+    """How many held-out scenarios the player also plays without the grammar."""
+    recipe = player.recipe
+    if not (recipe.decoding.grammar and isinstance(player, ModelPlayer)):
+        return 0
+    judged_so = player.name == MERGED and not recipe.promote.grammar_only
+    return recipe.scenarios.heldout if judged_so else recipe.evaluate.unconstrained
 
 
 def _score_rows(board: Scoreboard) -> list[dict[str, Any]]:

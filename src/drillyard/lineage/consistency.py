@@ -9,14 +9,15 @@ from pydantic_core import to_jsonable_python
 from drillyard.gate.scores import differences_of, score_of
 from drillyard.gate.verdict import all_passed, judge
 from drillyard.lineage.verifier import Verifier
+from drillyard.models.files import ADAPTER_WEIGHTS
 from drillyard.recipe.promote import PromoteSettings
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
-from drillyard.records.merge import MODEL
-from drillyard.records.promotion import DECISION, EVIDENCE, Comparison, Decision, Evidence, beside_start
+from drillyard.records.merge import ADAPTER, MODEL
+from drillyard.records.promotion import CANDIDATE, DECISION, EVIDENCE, Comparison, Decision, Evidence, beside_start
 from drillyard.records.provenance import PARENT, VERSION, Provenance
-from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, TRAIN, VALIDATION
-from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard
+from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, TRAIN, VALIDATION, evaluation_file
+from drillyard.records.scores import MERGED, PLAYED, SCORES, AllPlays, Scoreboard
 from drillyard.records.training import WEIGHTS
 
 
@@ -94,7 +95,12 @@ class ConsistencyChecks:
             "base": train.base and train.base.revision,
             "adapter": train.base and train.base.adapter and train.base.adapter.revision,
         }
-        if registered != merge.under(MODEL) or any(merge.inputs.get(name) != made_from[name] for name in made_from):
+        adapter = register.files.get(f"{ADAPTER}/{ADAPTER_WEIGHTS}")
+        if (
+            registered != merge.under(MODEL)
+            or any(merge.inputs.get(name) != made_from[name] for name in made_from)
+            or (adapter and adapter != train.result.files.get(f"{WEIGHTS}/{ADAPTER_WEIGHTS}"))
+        ):
             self._verifier.fault("chain", f"{self._verifier.locate(key)} registers a model that its run did not make.")
 
     def _scores(self, provenance: Provenance) -> None:
@@ -127,11 +133,14 @@ class ConsistencyChecks:
         drawn = (heldout, verifier.episodes(sets, EPISODES), verifier.episodes(gate, REGRESSION), fresh)
         plays = verifier.load(AllPlays, verifier.linked(provenance, "publish").result, PLAYED)
         played = (evidence.heldout, evidence.episodes, evidence.regression, evidence.confirmation)
+        further = {name: verifier.episodes(gate, evaluation_file(name)).keys() for name in evidence.evaluations}
         if (
             evidence.settings != PromoteSettings.model_validate((provenance.recipe or {})["promote"])
             or gate.inputs["candidate"] != merge.digest_under(MODEL)
             or set(heldout.values()) & set(fresh.values())
             or (evidence.rules > 1 and (evidence.start_heldout, evidence.start_episodes) != beside_start(plays))
+            or (plays.heldout[MERGED].constrained and evidence.heldout[CANDIDATE] and not evidence.constrained)
+            or any({e.scenario for e in es} != further[n] for n, p in evidence.evaluations.items() for es in p.values())
             or any(e.scenario not in ids for ids, p in zip(drawn, played, strict=True) for es in p.values() for e in es)
         ):
             message = "is not about this model, its recipe's settings and its stored, separate scenario sets"

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,8 @@ from drillyard.models.pretrained import read_config
 from drillyard.recipe.decoding import DecodingSettings
 from drillyard.rendering.architecture import context_limit
 from drillyard.rendering.errors import RenderError
+from drillyard.rendering.messages import normalise
+from drillyard.rendering.plain import spell_out
 from drillyard.rendering.renderer import Renderer
 from drillyard.rendering.template import Template
 from drillyard.rendering.templated import as_templated, looks_templated
@@ -61,6 +64,12 @@ class Chat:
             return self._renderer.context(
                 turn.messages, _listed(turn.tools), before, prefill=turn.prefill, from_text=turn.from_text
             )
+
+    def for_other_servers(self, turn: Turn) -> Turn:
+        """The turn with its tools written into the messages, unless the chat template itself shows them."""
+        if not turn.tools or self._renderer.native:
+            return turn
+        return replace(turn, messages=spell_out(normalise(turn.messages), _listed(turn.tools)), tools=())
 
     def prompt_length(self, turn: Turn) -> int:
         return len(self.prompt(turn))

@@ -2,15 +2,18 @@
 
 import ctypes
 import gc
+import json
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from drillyard.errors import InputError
 from drillyard.recipe.training import ComputeSettings
+from drillyard.records.decoding import DECODING
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 #: M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
@@ -48,6 +51,16 @@ def choose_hardware(compute: ComputeSettings) -> Hardware:
         return Hardware(device, torch.bfloat16 if native else torch.float32)
     native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return Hardware(device, torch.bfloat16 if native_bf16 else torch.float16, spread)
+
+
+def hardware_for(folder: Path, compute: ComputeSettings) -> Hardware:
+    """The hardware that plays a model. A version in float16 would lose its update by being loaded as bfloat16."""
+    hardware = choose_hardware(compute)
+    if compute.precision != "auto" or hardware.dtype != torch.bfloat16 or not (folder / DECODING).is_file():
+        return hardware
+    if json.loads((folder / "config.json").read_bytes()).get("dtype") != "float16":
+        return hardware
+    return replace(hardware, dtype=torch.float16 if hardware.device == "cuda" else torch.float32)
 
 
 def count_processes(compute: ComputeSettings) -> int:

@@ -4,7 +4,10 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
+from math import sqrt
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,16 +18,37 @@ from torch import Tensor
 from drillyard.errors import RefusalError
 from drillyard.models.adapters import attach_own_adapter, attach_trained_adapter, fold
 from drillyard.models.files import ADAPTER_CONFIG, INHERITED_FILES, OWN_ADAPTER, folder_files
-from drillyard.models.pretrained import Pretrained, load_pretrained
+from drillyard.models.pretrained import Pretrained, load_pretrained, read_config
+from drillyard.records.merge import Rounding
 
 SHARD_BYTES = 2 * 1024**3
+#: With a larger rounding error than this share of the update, float16 is tried.
+MOST_ROUNDING = 0.5
+#: The activations of these families exceed float16's range, and vLLM refuses to run them in it.
+_OVERFLOW_IN_FLOAT16 = ("gemma", "glm4")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def merge_keeping_update(base: Path, weights: Path, target: Path, dtype: str, stop_ids: Sequence[int]) -> Rounding:
+    """Merges in `dtype`. For `auto` that is bfloat16, unless it loses the update and float16 does not."""
+    first = "bfloat16" if dtype == "auto" else dtype
+    share = merge(base, weights, target, first, stop_ids)
+    family = read_config(base).get_text_config().model_type
+    if dtype != "auto" or (share or 0) <= MOST_ROUNDING or family.startswith(_OVERFLOW_IN_FLOAT16):
+        return Rounding(share=share, dtype=first)
+    with TemporaryDirectory(dir=target.parent) as scratch, suppress(RefusalError):
+        finer = merge(base, weights, Path(scratch, "model"), "float16", stop_ids)
+        if share and finer is not None and finer < share:
+            shutil.rmtree(target)
+            Path(scratch, "model").rename(target)
+            return Rounding(share=finer, dtype="float16", share_in_bfloat16=share)
+    return Rounding(share=share, dtype=first)
 
 
 def merge(base: Path, weights: Path | None, target: Path, dtype: str, stop_ids: Sequence[int]) -> float | None:
     """Saves the merged 16-bit model.
 
-    It returns the rounding error as a share of the adapter's update. `weights` is an adapter, or all weights.
+    It returns the rounding error as a share of the update. `weights` is an adapter, or all weights.
     """
     rounded, share = getattr(torch, dtype), None
     adapter = weights if weights and (weights / ADAPTER_CONFIG).is_file() else None
@@ -44,7 +68,19 @@ def merge(base: Path, weights: Path | None, target: Path, dtype: str, stop_ids: 
     _write_settings(base, model.config, target, dtype, stop_ids)
     for path in target.glob("*.safetensors"):
         path.chmod(0o644)
-    return share
+    return _share_of_all_weights(base, whole, rounded) if whole else share
+
+
+def _share_of_all_weights(base: Path, trained: Path, dtype: torch.dtype) -> float | None:
+    before, update, error = _weight_map(base), 0.0, 0.0
+    for name, shard in _weight_map(trained).items():
+        if name in before:
+            with safe_open(trained / shard, "pt") as new, safe_open(base / before[name], "pt") as old:
+                exact, start = new.get_tensor(name).float(), old.get_tensor(name).float()
+            if exact.shape == start.shape and exact.ndim:
+                update += (exact - start).square().sum().item()
+                error += (exact.to(dtype).float() - exact).square().sum().item()
+    return sqrt(error / update) if update else None
 
 
 def _rounded(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

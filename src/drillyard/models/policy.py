@@ -38,6 +38,8 @@ class ModelPolicy:
     #: If not, a first prompt that is too long loses the episode, as it would for a version that is being served.
     prompts_must_fit: bool = True
     cutoff: Cutoff = NO_CUTOFF
+    #: Greedy answers without the grammar, by their prompt. One that the grammar allows is the answer under it too.
+    free_answers: dict[tuple[int, ...], Row] | None = None
     _tokenising: Lock = field(default_factory=Lock)
 
     @property
@@ -47,11 +49,16 @@ class ModelPolicy:
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         with self._tokenising:
             prompts = [self._prompt(request) for request in requests]
-        rows = iter(self.engine.sample([prompt for prompt in prompts if prompt], self.temperature, self.cutoff))
+            known = [self._known_answer(prompt) if prompt else None for prompt in prompts]
+        wanted = [prompt for prompt, row in zip(prompts, known, strict=True) if prompt and not row]
+        sampled = self.engine.sample(wanted, self.temperature, self.cutoff)
+        if self.free_answers is not None and not self.grammar:
+            self.free_answers.update((row.context, row) for row in sampled)
+        rows = iter(sampled)
         with self._tokenising:
             return [
-                self.chat.answer(request.turn, next(rows)) if prompt else Answer("", out_of_context=True)
-                for request, prompt in zip(requests, prompts, strict=True)
+                self.chat.answer(request.turn, row or next(rows)) if prompt else Answer("", out_of_context=True)
+                for request, prompt, row in zip(requests, prompts, known, strict=True)
             ]
 
     def play(
@@ -70,6 +77,10 @@ class ModelPolicy:
         longest = max((len(row.context) + len(row.sampled) for row in later_turns), default=0)
         size = min(LARGEST_BATCH, max(FIRST_BATCH, self.engine.cache_tokens // longest)) if longest else LARGEST_BATCH
         return first + play(env, self, scenarios[FIRST_BATCH:], seed=seed, batch_size=size, watch=watch)
+
+    def _known_answer(self, prompt: Prompt) -> Row | None:
+        row = self.free_answers.get(prompt.context) if self.free_answers and self.grammar else None
+        return row if row and (not prompt.schema or self.engine.grammars.allows(prompt.schema, row.sampled)) else None
 
     def _prompt(self, request: Request) -> Prompt | None:
         """The prompt for a request, or None when the conversation has outgrown the context."""

@@ -28,8 +28,11 @@ def read_config(folder: Path) -> Any:
 def load_pretrained(folder: Path, **options: Any) -> Pretrained:
     """Loads a folder with the class that its architecture needs. `options` are those of `from_pretrained`."""
     transformers.logging.disable_progress_bar()
+    # A folder's own sampling settings are never used. Our versions' temperature of 0 could not even be saved again.
+    config = read_config(folder)
+    options["generation_config"] = transformers.GenerationConfig.from_model_config(config)
     try:
-        model, report = model_class(read_config(folder)).from_pretrained(
+        model, report = model_class(config).from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, **options
         )
     except ValueError as error:

@@ -1,6 +1,8 @@
 """The routes of a vLLM server that sampling needs."""
 
+import json
 import os
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,23 @@ class VllmClient:
     def complete(self, request: dict[str, Any]) -> list[dict[str, Any]]:
         choices = self._send("POST", "/v1/completions", json=request).json()["choices"]
         return sorted(choices, key=lambda choice: choice["index"])
+
+    def stream(self, request: dict[str, Any]) -> Generator[list[int], None, None]:
+        """The token ids of one answer, as they come. Closing the generator ends the request."""
+        try:
+            with self._http.stream("POST", "/v1/completions", json=request | {"stream": True}) as reply:
+                if not reply.is_success:
+                    raise VllmError(f"{self._label} refused: {reply.read().decode()[:500]}", reply.status_code)
+                for line in reply.iter_lines():
+                    if line.startswith("data: {"):
+                        event = json.loads(line.removeprefix("data: "))
+                        if "error" in event:
+                            raise VllmError(
+                                f"{self._label} failed: {event['error']['message']}", event["error"]["code"]
+                            )
+                        yield event["choices"][0]["token_ids"] or []
+        except httpx.HTTPError as error:
+            raise VllmError(f"{self._label} does not answer ({error}).") from error
 
     def takes_adapters(self) -> bool:
         try:

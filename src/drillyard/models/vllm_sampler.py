@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
@@ -44,6 +44,9 @@ class VllmSampler(Sampler):
         if folder:
             self.client.load_adapter(name := f"drillyard-{uuid4().hex}", folder)
             self.adapter = name
+
+    def stream(self, prompt: Prompt, temperature: float, cutoff: Cutoff) -> Generator[list[int], None, None]:
+        return self.client.stream(self._request(prompt, temperature, cutoff) | {"logprobs": None})
 
     def _complete(self, drafts: Sequence[SequenceState], temperature: float, cutoff: Cutoff) -> None:
         alike = defaultdict(list)

@@ -1,21 +1,38 @@
 """Step 4: every policy on the same held-out scenarios."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from drillyard.context import code
 from drillyard.context.run import Context
-from drillyard.evaluation.players import Player, standard_players
+from drillyard.evaluation.drift import measure_drift
+from drillyard.evaluation.players import Player, base_player, standard_players, trained_player
 from drillyard.evaluation.scoreboard import score_metrics, scoreboard_inputs, write_scoreboard
 from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.progress import say
+from drillyard.records.drift import DRIFT
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
 from drillyard.records.steps import Step
-from drillyard.store.results import read_scoreboard
+from drillyard.store.results import read_drift, read_scoreboard
 
 
 def step(context: Context, earlier: Earlier) -> StepResult:
-    players = standard_players(context, earlier[Step.CHECK].manifest, earlier[Step.TRAIN].manifest)
-    manifest = evaluate_players(context, earlier[Step.SCENARIOS].manifest, players)
-    return StepResult(manifest, score_metrics(read_scoreboard(context.store, manifest)))
+    scenarios, train = earlier[Step.SCENARIOS].manifest, earlier[Step.TRAIN].manifest
+    players = standard_players(context, earlier[Step.CHECK].manifest, train)
+
+    def build(folder: Path) -> None:
+        write_scoreboard(context, scenarios, players, folder)
+        if measured := measure_drift(trained_player(context, train), base_player(context)):
+            (folder / DRIFT).write_bytes(measured.encode())
+
+    inputs = scoreboard_inputs(context, scenarios, players) | {"drift": code.DRIFT.digest}
+    manifest = context.store.produce(Kind.EVALUATE, inputs, build)
+    metrics = score_metrics(read_scoreboard(context.store, manifest))
+    if drift := read_drift(context.store, manifest):
+        say(f"  {drift}")
+        metrics["everyday/drift"] = drift.nats
+    return StepResult(manifest, metrics)
 
 
 def evaluate_players(context: Context, scenarios: Manifest, players: Sequence[Player]) -> Manifest:

@@ -64,7 +64,7 @@ class RunResult:
 def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
     """The same command continues an interrupted run; after a finished one, it starts a new run that reuses steps."""
     plan = context.plan
-    user_code = plan.user_code and plan.user_code.digest
+    user_code = [files.digest for files in plan.own_files]
     parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.start_identity
     # Another home that runs the same recipe at once must not write into the same MLflow run.
     whose = [context.workspace.identity, code_identity()]

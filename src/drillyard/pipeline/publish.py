@@ -5,22 +5,27 @@ from typing import TYPE_CHECKING
 
 from drillyard.context import code
 from drillyard.context.run import Context
+from drillyard.envs import Turn
 from drillyard.evaluation.fidelity import measure_fidelity
 from drillyard.evaluation.players import ModelPlayer, base_player, standard_players, trained_player
 from drillyard.evaluation.scoreboard import score_metrics, scoreboard_inputs, write_scoreboard
 from drillyard.lineage.attestor import Attestor
+from drillyard.models.files import ADAPTER_CONFIG
 from drillyard.pipeline.step import Earlier, StepResult
 from drillyard.progress import say
-from drillyard.records.decoding import DECODING, ServedDecoding
+from drillyard.records.decoding import ServedDecoding
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
-from drillyard.records.merge import FIDELITY, MERGE, MODEL, ROUNDING, Fidelity, Rounding
+from drillyard.records.merge import ADAPTER, FIDELITY, MERGE, MODEL, ROUNDING, Fidelity, Rounding
 from drillyard.records.plan import StepRecord
-from drillyard.records.scenarios import HELDOUT
+from drillyard.records.scenarios import HELDOUT, TRAIN
+from drillyard.records.scores import MERGED
 from drillyard.records.steps import Step
 from drillyard.records.training import WEIGHTS
+from drillyard.rollout.loop import play
+from drillyard.rollout.policy import ScriptedPolicy
 from drillyard.serving.hub_push import push_version
-from drillyard.serving.packaging import write_wrapper
+from drillyard.serving.packaging import write_adapter, write_wrapper
 from drillyard.store.results import merged_model, read_scenarios, read_scoreboard
 
 if TYPE_CHECKING:
@@ -32,7 +37,14 @@ def step(context: Context, earlier: Earlier) -> StepResult:
     manifest = publish(context, *(earlier[name].manifest for name in (Step.SCENARIOS, Step.CHECK, Step.TRAIN)))
     merge, fidelity = merged_model(store, manifest), store.load(Fidelity, manifest, FIDELITY)
 
+    def wrap(folder: Path, run_id: str) -> None:
+        write_wrapper(folder, run_id, _example(context, earlier[Step.SCENARIOS].manifest))
+        if f"{WEIGHTS}/{ADAPTER_CONFIG}" in (train := earlier[Step.TRAIN].manifest).files:
+            write_adapter(folder / ADAPTER, store.open(train, WEIGHTS), context.plan.base)
+
     def register(statement: str) -> str:
+        if lost := store.load(Rounding, merge, ROUNDING).share_in_bfloat16:
+            say(f"  The model is in float16, since bfloat16 would have added an error of {lost:.0%} of the update.")
         if fidelity.rounding_share is not None:
             say(f"  Rounding to 16 bits added an error of {fidelity.rounding_share:.0%} of the update.")
         fidelity.require_faithful()
@@ -41,7 +53,7 @@ def step(context: Context, earlier: Earlier) -> StepResult:
             merge.digest_under(MODEL),
             context.plan.run_id,
             folder=lambda: store.open(merge, MODEL),
-            wrap=write_wrapper,
+            wrap=wrap,
             attest=lambda files: Attestor(context, earlier).attest("register", {Step.PUBLISH: statement}, files=files),
         ).uri
 
@@ -58,8 +70,11 @@ def step(context: Context, earlier: Earlier) -> StepResult:
 
 def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manifest) -> Manifest:
     store = context.store
-    merge = _merge(context, train)
-    merged = ModelPlayer(context, "merged", merge.digest_under(MODEL), lambda: (store.open(merge, MODEL), None))
+    trained = trained_player(context, train)
+    system_prompt = trained.plays(read_scenarios(store, scenarios, HELDOUT)).system_prompt
+    trained.release()
+    merge = _merge(context, train, ServedDecoding.of(context.recipe, context.env, system_prompt))
+    merged = ModelPlayer(context, MERGED, merge.digest_under(MODEL), lambda: (store.open(merge, MODEL), None))
     players = [merged, *standard_players(context, check, train)]
 
     def build(folder: Path) -> None:
@@ -68,9 +83,9 @@ def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manif
             context,
             read_scenarios(store, scenarios, HELDOUT),
             merged=merged,
-            trained=trained_player(context, train),
+            trained=trained,
             base=base_player(context),
-            rounding_share=store.load(Rounding, merge, ROUNDING).share,
+            rounding=store.load(Rounding, merge, ROUNDING),
         )
         (folder / FIDELITY).write_bytes(fidelity.encode())
         (folder / MERGE).write_bytes(merge.timeless().encode())
@@ -79,19 +94,27 @@ def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manif
     return store.produce(Kind.PUBLISH, inputs | {"merge": merge.key, "fidelity": code.FIDELITY.digest}, build)
 
 
-def _merge(context: Context, train: Manifest) -> Manifest:
+def _example(context: Context, scenarios: Manifest) -> Turn | None:
+    """The first turn of a training scenario. A held-out one must not be published."""
+    silent = ScriptedPolicy(lambda turn, rng: "")
+    [played] = play(context.env, silent, read_scenarios(context.store, scenarios, TRAIN)[:1], seed=0)
+    return next((one.turn for one in played.transitions if one.turn.seat == played.scenario.seat), None)
+
+
+def _merge(context: Context, train: Manifest, decoding: ServedDecoding) -> Manifest:
     recipe, pinned = context.recipe, context.plan.base
     assert pinned is not None
-    decoding = ServedDecoding.of(recipe, context.env)
 
     def build(folder: Path) -> None:
         from drillyard.models.chat import Chat
-        from drillyard.models.merge import merge
+        from drillyard.models.judged_with import write_decoding
+        from drillyard.models.merge import merge_keeping_update
 
         base, weights = context.start_folder, context.store.open(train, WEIGHTS)
-        share = merge(base, weights, folder / MODEL, recipe.publish.dtype, Chat(base, recipe.decoding).stop_ids)
-        (folder / MODEL / DECODING).write_bytes(decoding.encode())
-        (folder / ROUNDING).write_bytes(Rounding(share=share).encode())
+        chat = Chat(base, recipe.decoding)
+        rounding = merge_keeping_update(base, weights, folder / MODEL, recipe.publish.dtype, chat.stop_ids)
+        write_decoding(folder / MODEL, decoding, chat.preamble_tokens)
+        (folder / ROUNDING).write_bytes(rounding.encode())
 
     inputs = {
         "code": code.MERGE.digest,

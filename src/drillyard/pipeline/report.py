@@ -10,6 +10,7 @@ from drillyard.context.code import code_identity
 from drillyard.errors import redact
 from drillyard.pipeline.run import Run
 from drillyard.records.check import CheckReport
+from drillyard.records.merge import FIDELITY, Fidelity
 from drillyard.records.plan import StepRecord, run_folder
 from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.scores import Scoreboard, is_headline
@@ -17,7 +18,7 @@ from drillyard.records.steps import Step
 from drillyard.records.training import SUMMARY, TrainingSummary
 from drillyard.report.page import Headline, Page
 from drillyard.rollout.records import read_lines
-from drillyard.store.results import read_plays, read_report, read_scoreboard
+from drillyard.store.results import read_drift, read_plays, read_report, read_scoreboard
 from drillyard.training.history import METRICS_FILE
 
 REPORT = "report.html"
@@ -58,6 +59,7 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
         board=board,
         policies=list(filter(is_headline, board.heldout)) if board else [],
         episodes=episodes,
+        drift=read_drift(store, manifests[Step.EVALUATE]) if Step.EVALUATE in manifests else None,
         facts=_facts(run, records),
         records={str(step): record for step, record in records.items()},
         recipe=yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
@@ -108,5 +110,7 @@ def _facts(run: Run, records: Mapping[Step, StepRecord]) -> dict[str, str]:
             facts["Stopped early"] = training.stopped
     facts["Drillyard"] = f"{__version__} (code {code_identity()[:12]})"
     if Step.PUBLISH in records:
+        if dtype := run.context.store.load(Fidelity, records[Step.PUBLISH].manifest, FIDELITY).dtype:
+            facts["Published in"] = dtype
         facts["Verify with"] = f"drillyard audit {records[Step.PUBLISH].model_uri}"
     return facts

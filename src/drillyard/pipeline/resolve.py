@@ -4,12 +4,16 @@ import uuid
 from datetime import date
 
 from drillyard.context.run import Context
-from drillyard.errors import InputError
+from drillyard.context.scenarios import draw_for, recipe_span
+from drillyard.envs.user_code import naming_user_code
+from drillyard.errors import InputError, blaming
 from drillyard.models.assembly import template_source
 from drillyard.models.base import pin_base
 from drillyard.pipeline.user_files import pin_dataset, store_user_code
 from drillyard.recipe import Recipe
 from drillyard.records.plan import Parent, PinnedBase, Plan
+from drillyard.rollout.loop import play
+from drillyard.rollout.policy import ScriptedPolicy
 from drillyard.workspace import Workspace
 
 
@@ -26,7 +30,28 @@ def resolve(recipe: Recipe, workspace: Workspace, *, needs_model: bool = True) -
         context.plan = plan.model_copy(
             update={"recipe": _with_base(recipe, base, parent), "base": base, "parent": parent}
         )
+        _fix_evaluations(context)
     return context
+
+
+def _fix_evaluations(context: Context) -> None:
+    """Stores each further evaluation's files and plays it once, so that a mistake shows before the training."""
+    recipe, pinned, files = context.recipe, [], {}
+    for evaluation in recipe.promote.evaluations:
+        with blaming(f"The evaluation {evaluation.name}"):
+            task = pin_dataset(recipe.for_evaluation(evaluation))
+            pinned.append(evaluation.model_copy(update={"env": task.env}))
+            if stored := store_user_code(task, context.store):
+                files[evaluation.name] = stored
+    if pinned:
+        recipe = recipe.model_copy(update={"promote": recipe.promote.model_copy(update={"evaluations": tuple(pinned)})})
+        context.plan = context.plan.model_copy(update={"recipe": recipe, "evaluation_code": files})
+    for evaluation in pinned:
+        with blaming(f"The evaluation {evaluation.name}"), naming_user_code():
+            other = context.for_evaluation(evaluation)
+            if not (drawn := draw_for(other, "heldout", 1, recipe_span(other), seed=0)):
+                raise InputError("None of its episodes is held out. Mark some rows as test.")
+            play(other.env, ScriptedPolicy(lambda turn, rng: ""), drawn, seed=0)
 
 
 def dated_recipe(context: Context) -> Recipe:

@@ -82,7 +82,7 @@ class Run:
             store.leases.begin(self.id)
         started_at, started, computed = now(), time.perf_counter(), store.computed
         earlier = {name: finished_step(store, self.id, name) for name in step.and_earlier()[:-1]}
-        for used in filter(None, [context.plan.user_code, *(done.manifest for done in earlier.values())]):
+        for used in [*context.plan.own_files, *(done.manifest for done in earlier.values())]:
             store.leases.mark(used.kind, used.key)
         try:
             with naming_user_code():

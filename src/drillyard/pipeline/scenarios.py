@@ -39,7 +39,7 @@ def step(context: Context, earlier: Earlier) -> StepResult:
                 tracker.log_dataset(name.removesuffix(".parquet"), manifest.files[name].sha256, uri, rows, purpose)
 
     facts = {
-        "inputs": [context.plan.user_code] if context.plan.user_code else [],
+        "inputs": context.plan.own_files,
         "source": installed_source(env, store.backend.mirror("")),
         "remote": env.blocking or not env.replayable,
     }

@@ -1,4 +1,4 @@
-"""What comes before GRPO's first step: a rehearsal of the merge, and the warm start."""
+"""What comes before GRPO's first step: a rehearsal of the merge, the drift term's answers, and the warm start."""
 
 import json
 from collections.abc import Callable
@@ -10,8 +10,10 @@ from drillyard.checks.duplicates import openings
 from drillyard.checks.runner import DEFAULT_TURNS
 from drillyard.context import code
 from drillyard.context.run import Context
+from drillyard.engine.rows import Row
 from drillyard.envs.adapters.row_task import RowTask
 from drillyard.errors import InputError
+from drillyard.evaluation.players import ModelPlayer
 from drillyard.progress import say
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
@@ -23,10 +25,18 @@ from drillyard.training.batch_sampler import step_scenarios
 from drillyard.training.examples import Example, question, read_examples
 
 if TYPE_CHECKING:
+    from drillyard.training.drift import DriftTerm
     from drillyard.training.learner import Learner
 
-_WEIGHTS, _LOSSES = "weights", "losses.json"
-_SETTINGS = {"warm_start_steps", "warm_start_from", "warm_start_learning_rate", "scenarios_per_step", "lora"}
+_WEIGHTS, _LOSSES, _ANSWERS = "weights", "losses.json", "answers.json"
+_SETTINGS = {
+    "warm_start_steps",
+    "warm_start_from",
+    "warm_start_learning_rate",
+    "scenarios_per_step",
+    "lora",
+    "drift_weight",
+}
 
 
 def rehearse_once(context: Context) -> None:
@@ -54,6 +64,30 @@ def rehearse_once(context: Context) -> None:
     context.store.produce(Kind.REHEARSAL, inputs, build)
 
 
+def drift_term(context: Context) -> "DriftTerm | None":
+    """The recipe's drift term, if it has one. The starting model's answers are stored, so it is loaded only once."""
+    recipe, store = context.recipe, context.store
+    if not recipe.train.drift_weight:
+        return None
+    from drillyard.models.everyday import REHEARSED
+    from drillyard.training.drift import DriftTerm
+
+    player = ModelPlayer(context, "start", context.start_identity, lambda: (context.start_folder, None))
+
+    def build(folder: Path) -> None:
+        say("  Recording the model's answers to everyday prompts.")
+        rows = player.everyday_answers(REHEARSED)
+        player.release()
+        if not rows:
+            raise InputError("train.drift_weight needs room for everyday prompts. Raise decoding.max_context_tokens.")
+        (folder / _ANSWERS).write_text(json.dumps([[row.context, row.sampled, row.logprobs] for row in rows]))
+
+    stored = store.produce(Kind.EVERYDAY, {"model": player.identity(False), "code": code.DRIFT.digest}, build)
+    listed = json.loads(store.open(stored, _ANSWERS).read_bytes())
+    answers = [Row(tuple(prompt), tuple(answer), logprobs=tuple(logprobs)) for prompt, answer, logprobs in listed]
+    return DriftTerm(answers, recipe.train.drift_weight, derive_seed(recipe.seed, "drift"))
+
+
 def warm_weights(
     context: Context, scenarios: Manifest, parent: Path | None, inputs: dict[str, Any]
 ) -> tuple[Path, list[float]] | None:
@@ -66,7 +100,9 @@ def warm_weights(
         from drillyard.training.learner import Learner
 
         teach = _from_file(context, scenarios) if recipe.train.warm_start_file else _from_script(context, scenarios)
+        drift = drift_term(context)
         with Learner(recipe, context.start_folder, parent, shard=recipe.compute.shard) as learner:
+            learner.drift = drift
             losses = teach(learner)
             learner.save(folder and folder / _WEIGHTS)
         if folder:
@@ -99,7 +135,7 @@ def _from_script(context: Context, scenarios: Manifest) -> Callable[["Learner"],
             "Add it to scripts(), or set train.warm_start_steps: 0."
         )
     drawn = read_scenarios(context.store, scenarios, TRAIN)
-    return lambda learner: warm_start(learner.engine, learner.chat, env, teacher, drawn, settings, seed)
+    return lambda learner: warm_start(learner.engine, learner.chat, env, teacher, drawn, settings, seed, learner.drift)
 
 
 def _from_file(context: Context, scenarios: Manifest) -> Callable[["Learner"], list[float]]:
@@ -122,6 +158,7 @@ def _from_file(context: Context, scenarios: Manifest) -> Callable[["Learner"], l
             lambda step: [row for rows in step_scenarios(fit, size, seed, step) for row in rows],
             settings.warm_start_steps or ceil(len(fit) / size),
             settings.warm_start_learning_rate,
+            learner.drift,
         )
 
     return teach

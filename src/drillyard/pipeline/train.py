@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from drillyard.context.code import training_code
 from drillyard.context.run import Context
-from drillyard.pipeline.start import rehearse_once, warm_weights
+from drillyard.pipeline.start import drift_term, rehearse_once, warm_weights
 from drillyard.pipeline.step import Earlier, StepResult
 from drillyard.pipeline.upgrades import interrupted_trainings
 from drillyard.progress import say
@@ -90,6 +90,7 @@ class Training:
         context = self._context
         processes = count_processes(context.recipe.compute)
         rehearse_once(context)
+        drift_term(context)  # Once, before the workers look for its answers.
         if processes == 1 or not context.recipe.train.steps:
             self.run(folder)
             return
@@ -124,7 +125,9 @@ class Training:
             if recipe.train.tensorboard or "tensorboard" in recipe.train.trl.report_to:
                 events = EventWriter(context.workspace.home / "tensorboard" / context.recipe.name / context.plan.run_id)
                 listeners.append(stack.enter_context(closing(events)).report)
+            drift = drift_term(context)
             learner = stack.enter_context(Learner(recipe, context.start_folder, start, shard=shard))
+            learner.drift = drift
             history = TrainingHistory()
             if steps:
                 grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)

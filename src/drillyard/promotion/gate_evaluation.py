@@ -11,14 +11,17 @@ from drillyard.context.scenarios import draw_for, recipe_span
 from drillyard.envs import Scenario
 from drillyard.errors import InputError
 from drillyard.evaluation.players import BlindPlayer, ModelPlayer, Player, base_player, version_player
-from drillyard.gate.rules2 import CONFIRMATION_SCENARIOS, best_of, first_stage, regression_stage
+from drillyard.gate.rules2 import CONFIRMATION_SCENARIOS, best_of, regression_stage
+from drillyard.gate.rules3 import first_stage
 from drillyard.gate.verdict import CURRENT_RULES, all_passed
 from drillyard.progress import say
+from drillyard.recipe.promote import Evaluation
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest, digest_of
 from drillyard.records.merge import MODEL
 from drillyard.records.promotion import BASE_MODEL, CANDIDATE, EVIDENCE, Evidence, Played, beside_start
-from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, write_scenarios
+from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, evaluation_file, write_scenarios
+from drillyard.records.scores import MERGED
 from drillyard.seeds import derive_seed
 from drillyard.store.results import merged_model, read_plays, read_report, read_scenarios
 
@@ -51,16 +54,21 @@ class GateEvaluation:
         settings, rivals = self.context.recipe.promote, self._rivals()
         incumbent = next(iter(rivals))
         start_heldout, start_episodes = beside_start(read_plays(self.context.store, self.publish))
+        heldout, sets = self._stored(HELDOUT), dict[str, list[Scenario]]()
+        constrained = bool(heldout) and self._player.plays(heldout).constrained
+        free = self._player.plays(heldout, unconstrained=True) if constrained and not settings.grammar_only else None
         evidence = Evidence(
             rules=CURRENT_RULES,
             settings=settings,
             incumbent=incumbent,
-            heldout=self._play(rivals, self._stored(HELDOUT)),
+            heldout=self._play(rivals, heldout),
             episodes=self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES)),
             start_heldout=start_heldout,
             start_episodes=start_episodes,
+            constrained=constrained,
+            unconstrained=free.episodes if free else [],
+            evaluations={one.name: self._evaluate(one, incumbent, sets) for one in settings.evaluations},
         )
-        sets: dict[str, list[Scenario]] = {}
         anchors, winning = dict(self.anchors), all_passed(first_stage(evidence))
         if winning and settings.regression.scenarios:
             frozen = self._frozen()
@@ -78,8 +86,25 @@ class GateEvaluation:
 
     @cached_property
     def _player(self) -> ModelPlayer:
-        store, merge = self.context.store, merged_model(self.context.store, self.publish)
-        return ModelPlayer(self.context, "merged", self.candidate.digest, lambda: (store.open(merge, MODEL), None))
+        return self._candidate_in(self.context)
+
+    def _candidate_in(self, context: Context) -> ModelPlayer:
+        store, merge = context.store, merged_model(context.store, self.publish)
+        return ModelPlayer(context, MERGED, self.candidate.digest, lambda: (store.open(merge, MODEL), None))
+
+    def _evaluate(self, evaluation: Evaluation, incumbent: str, sets: dict[str, list[Scenario]]) -> Played:
+        """Plays a further evaluation, and adds its scenarios to `sets`.
+
+        The base plays beside the champion, so that small losses cannot add up unseen.
+        """
+        other = self.context.for_evaluation(evaluation)
+        seed = derive_seed("evaluation", evaluation.name)
+        drawn = draw_for(other, "heldout", evaluation.scenarios, recipe_span(other), seed)
+        sets[evaluation_file(evaluation.name)] = drawn = self._unseen(drawn)
+        players = {CANDIDATE: self._candidate_in(other), BASE_MODEL: base_player(other)}
+        if self.champion:
+            players[incumbent] = version_player(other, "champion", self.champion)
+        return self._play(players, drawn)
 
     def _rivals(self) -> dict[str, Player]:
         context, champion = self.context, self.champion

@@ -21,6 +21,19 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
 
     Paths in the file are relative to it; paths in `KEY=VALUE` overrides, to the working directory.
     """
+    data = _read(source)
+    _expand_evaluations(data, _locate(source).parent)
+    for override in overrides:
+        _apply(data, override)
+    _anchor_paths(data, Path.cwd())
+    _expand_evaluations(data, Path.cwd())
+    with blaming(source):
+        recipe = validate(Recipe, data)
+        _require_consistent(recipe)
+    return recipe
+
+
+def _read(source: str) -> dict[str, Any]:
     path = _locate(source)
     try:
         with path.open("rb") as file:
@@ -32,13 +45,31 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     if isinstance(data.get("env"), str):
         data["env"] = {"id": data["env"]}
     _anchor_paths(data, path.parent)
-    for override in overrides:
-        _apply(data, override)
-    _anchor_paths(data, Path.cwd())
-    with blaming(source):
-        recipe = validate(Recipe, data)
-        _require_consistent(recipe)
-    return recipe
+    return data
+
+
+def _expand_evaluations(data: dict[str, Any], folder: Path) -> None:
+    """Gives each further evaluation an `env` with absolute paths, so that a stored recipe depends on no other."""
+
+    def expanded(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if isinstance(env := given.get("env"), str | dict):
+            return given | {"env": anchored({"id": env} if isinstance(env, str) else env, folder)}
+        if not isinstance(source := given.get("recipe"), str):
+            return given
+        path = folder / Path(source).expanduser()
+        with blaming("promote.evaluations"):
+            settings = _read(source if source in builtin_recipes() and not path.is_file() else str(path))
+        with blaming(source):
+            other = validate(Recipe, settings | {"promote": {}})
+        task = {"name": other.name, "max_new_tokens": other.train.max_new_tokens}
+        task |= other.scenarios.model_dump(include={"start", "horizon"})
+        return task | given | {"recipe": None, "env": settings["env"]}
+
+    promote = data.get("promote")
+    if isinstance(promote, dict) and isinstance(listed := promote.get("evaluations"), list):
+        data["promote"] = promote | {"evaluations": list(map(expanded, listed))}
 
 
 def _locate(source: str) -> Path:

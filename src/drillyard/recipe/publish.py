@@ -11,8 +11,8 @@ _HUB_REPO = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)
 
 
 class PublishSettings(Section):
-    dtype: Literal["bfloat16", "float16"] = "bfloat16"
-    """The number format of the merged model's weights."""
+    dtype: Literal["auto", "bfloat16", "float16"] = "auto"
+    """The number format of the merged weights. `auto` is bfloat16, or float16 if only that keeps the update."""
     tolerance: Real = Field(0.25, gt=0, lt=0.5)
     """How far the merged model may be from the trained one, as a share of what training changed."""
     hub_repo: str | None = None

@@ -1,44 +1,19 @@
 """A whole recipe, and its sections that describe the task."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from drillyard.recipe.check import CheckSettings
 from drillyard.recipe.decoding import DecodingSettings
-from drillyard.recipe.promote import PromoteSettings
+from drillyard.recipe.env import EnvSettings
+from drillyard.recipe.promote import Evaluation, PromoteSettings
 from drillyard.recipe.publish import PublishSettings
-from drillyard.recipe.section import FirstVersion, Names, Section, Texts, Whole
+from drillyard.recipe.section import FirstVersion, Section, Whole
 from drillyard.recipe.training import ComputeSettings, TrainSettings
 
 # Kubeflow carries numbers as doubles, which hold no larger whole number exactly.
 MAX_SEED = 2**53
-
-
-def env_name(env_id: str) -> str:
-    """An environment's name, without the path of a user's file, which may move."""
-    return env_id.rpartition(":")[2]
-
-
-class EnvSettings(Section):
-    id: str = Field(min_length=1)
-    """The environment: a built-in or installed name, `file.py:Class`, `dataset` or `openenv`."""
-    difficulty: Names | None = None
-    """The difficulty levels that scenarios are drawn from. By default, all of them."""
-    options: dict[str, Any] = {}
-    """The environment's own settings."""
-    files: Texts = ()
-    """Further files and folders that the environment's code needs."""
-    roles: Names | None = None
-    """The roles that the model is trained and scored in. By default, all of them."""
-    others: Literal["scripted", "model"] = "scripted"
-    """Who plays the other seats during training."""
-    max_turns: Whole = Field(1000, ge=1, le=100_000)
-    """The most turns that a seat gets. It forfeits the episode after that."""
-
-    @property
-    def name(self) -> str:
-        return env_name(self.id)
 
 
 class ModelSettings(Section):
@@ -77,7 +52,7 @@ class EvaluateSettings(Section):
     episodes: Whole = Field(6, ge=0, le=100_000)
     """The number of whole held-out episodes that each policy plays, besides the scenarios."""
     unconstrained: Whole = Field(16, ge=0)
-    """The number of held-out scenarios that each model also plays without the grammar."""
+    """How many held-out scenarios each model also plays without the grammar. The merged one plays all."""
 
 
 class Recipe(Section):
@@ -97,6 +72,18 @@ class Recipe(Section):
     evaluate: EvaluateSettings = EvaluateSettings()
     publish: PublishSettings = PublishSettings()
     promote: PromoteSettings = PromoteSettings()
+
+    def for_evaluation(self, evaluation: Evaluation) -> "Recipe":
+        """This recipe's model and decoding, on the task of one of its further evaluations."""
+        span = {"start": evaluation.start, "horizon": evaluation.horizon}
+        answers = {"max_new_tokens": evaluation.max_new_tokens, "warm_start_file": None}
+        changed = {
+            "env": evaluation.env,
+            "scenarios": self.scenarios.model_copy(update=span),
+            "train": self.train.model_copy(update=answers),
+            "promote": PromoteSettings(),
+        }
+        return self.model_copy(update=changed)
 
     @field_validator("name")
     @classmethod

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from drillyard.recipe.settings import EnvSettings, Recipe
+from drillyard.recipe.env import EnvSettings
+from drillyard.recipe.settings import Recipe
 
 DATA_KEY = "env.options.path"
 HUB_PREFIX = "hf://datasets/"

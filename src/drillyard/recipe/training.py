@@ -141,6 +141,10 @@ class TrainSettings(Section):
     """The peak learning rate of GRPO. With `train.lora: null`, the default is 1e-6."""
     entropy_bonus: Real = Field(0.0, ge=0)
     """The weight of the entropy term, which keeps the model exploring."""
+    form_weight: Real = Field(0.1, ge=0)
+    """The weight of the term that teaches a model trained under a grammar to answer validly without it."""
+    drift_weight: Real = Field(0.0, ge=0)
+    """The weight of the term that keeps the model's answers to everyday prompts close to its base's. Try 1."""
     max_flat_steps: Whole = Field(20, ge=1)
     """Training stops after this many steps in a row in which no group's rewards differ."""
     checkpoint_every: Whole = Field(20, ge=1)

@@ -23,18 +23,24 @@ class ServedDecoding(Record):
     max_new_tokens: int
     #: For requests that bring no schema of their own.
     action_schema: dict[str, Any] | None
+    #: For requests that bring no system message, if all the task's turns have the same.
+    system_prompt: str | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, env: Environment) -> Self:
+    def of(cls, recipe: Recipe, env: Environment, system_prompt: str | None = None) -> Self:
         schema = env.action_schema() if recipe.decoding.grammar else None
         return cls(
             **recipe.decoding.model_dump(),
             max_new_tokens=recipe.train.max_new_tokens,
             action_schema=None if schema is None else dict(schema),
+            system_prompt=system_prompt,
         )
+
+    @property
+    def settings(self) -> DecodingSettings:
+        return DecodingSettings.model_validate(self.model_dump(include=set(DecodingSettings.model_fields)))
 
     def applied_to(self, recipe: Recipe) -> Recipe:
         """The recipe, with this decoding in place of its own."""
-        decoding = DecodingSettings.model_validate(self.model_dump(include=set(DecodingSettings.model_fields)))
         train = recipe.train.model_copy(update={"max_new_tokens": self.max_new_tokens})
-        return recipe.model_copy(update={"decoding": decoding, "train": train})
+        return recipe.model_copy(update={"decoding": self.settings, "train": train})

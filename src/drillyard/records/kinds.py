@@ -10,6 +10,7 @@ class Kind(StrEnum):
     SCENARIOS = "scenarios"
     CHECK = "check"
     REHEARSAL = "rehearsal"
+    EVERYDAY = "everyday"
     WARM_START = "warm-start"
     CHECKPOINTS = "checkpoints"
     TRAIN = "train"
@@ -21,10 +22,12 @@ class Kind(StrEnum):
     CONFIRMATION = "confirmation"
     GATE = "gate"
     PROMOTE = "promote"
+    EXPORT = "export"
 
 
-#: Clean-up never removes these: a schedule may name an upload, a Hub may drop a base, and a frozen set is for good.
-PERMANENT = frozenset({Kind.BASE, Kind.UPLOADS, Kind.REGRESSION})
+#: Clean-up never removes these: a schedule may name an upload, a Hub may drop a base, a frozen set is for good,
+#: and an exported file may still be deployed.
+PERMANENT = frozenset({Kind.BASE, Kind.UPLOADS, Kind.REGRESSION, Kind.EXPORT})
 #: These take so long to make that the home keeps one that the store cannot take yet.
 COSTLY = frozenset({Kind.WARM_START, Kind.TRAIN})
 #: The results that `clean --weights` may take weights from.

@@ -6,10 +6,17 @@ from drillyard.stats.intervals import Interval
 
 MODEL, FIDELITY, MERGE = "model", "fidelity.json", "merge.json"
 ROUNDING = "rounding.json"
+#: The folder of a registered version that holds its LoRA adapter.
+ADAPTER = "adapter"
 
 
 class Rounding(Record):
+    """The number format that a merge chose, and its rounding error as a share of the update."""
+
     share: float | None
+    dtype: str | None = None
+    #: The share that bfloat16 would have had, where float16 was chosen for that reason.
+    share_in_bfloat16: float | None = None
 
 
 class Fidelity(Record):
@@ -21,6 +28,8 @@ class Fidelity(Record):
     rounding_share: float | None
     #: Merged minus trained, on the held-out scenarios.
     score_change: Interval
+    #: The number format of the merged weights.
+    dtype: str | None = None
 
     def require_faithful(self) -> None:
         faults = []

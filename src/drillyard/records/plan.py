@@ -57,6 +57,12 @@ class Plan(Record):
     #: The user's own files: the environment's, a chat template and supervised examples.
     user_code: Manifest | None
     parent: Parent | None = None
+    #: The same for each further evaluation that has any, by its name.
+    evaluation_code: dict[str, Manifest] = {}
+
+    @property
+    def own_files(self) -> list[Manifest]:
+        return list(filter(None, [self.user_code, *self.evaluation_code.values()]))
 
 
 class StepRecord(Record):

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict
 from drillyard.recipe.promote import PromoteSettings
 from drillyard.records.base import Record
 from drillyard.records.manifest import Manifest
-from drillyard.records.scores import AllPlays, EpisodeResult
+from drillyard.records.scores import MERGED, AllPlays, EpisodeResult
 from drillyard.stats.intervals import Interval
 
-Stage = Literal["trial", "start", "episodes", "guardrail", "regression", "confirmation", "tail"]
+Stage = Literal["trial", "start", "episodes", "guardrail", "form", "evaluation", "regression", "confirmation", "tail"]
 
 
 class Comparison(BaseModel):
@@ -35,9 +35,9 @@ Played = dict[str, list[EpisodeResult]]
 class Evidence(Record):
     """The episodes that a decision rests on. A set is empty when the gate had no need to play it."""
 
-    format: int = 2
+    format: int = 3
     #: The rules of the gate that judge it. Format 1 did not name them.
-    rules: Literal[1, 2] = 1
+    rules: Literal[1, 2, 3] = 1
     settings: PromoteSettings
     #: The champion, or the base model while there is none.
     incumbent: str
@@ -48,11 +48,16 @@ class Evidence(Record):
     #: The candidate and the policy before GRPO, from the run's evaluation.
     start_heldout: Played = {}
     start_episodes: Played = {}
+    #: Whether the candidate played under a grammar, and its held-out episodes without it.
+    constrained: bool = False
+    unconstrained: list[EpisodeResult] = []
+    #: By the name of each further evaluation.
+    evaluations: dict[str, Played] = {}
 
 
 def beside_start(plays: AllPlays) -> tuple[Played, Played]:
     """The candidate's and its start's episodes in a publish step's evaluation: held-out ones, then whole ones."""
-    names = {CANDIDATE: "merged", ITS_START: "start"}
+    names = {CANDIDATE: MERGED, ITS_START: "start"}
     heldout, episodes = (
         {name: played[player].episodes for name, player in names.items() if played}
         for played in (plays.heldout, plays.episodes)

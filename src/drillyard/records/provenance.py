@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from drillyard.recipe.settings import env_name
+from drillyard.recipe.env import env_name
 from drillyard.records.base import Record
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import FileEntry, Manifest
@@ -29,7 +29,7 @@ class Toolchain(BaseModel):
 
 #: In `follows`, beside the names of earlier steps: the version that was continued from, and the one that was judged.
 PARENT, VERSION = "parent", "version"
-StepName = Literal["scenarios", "check", "train", "evaluate", "publish", "register", "promote", "move"]
+StepName = Literal["scenarios", "check", "train", "evaluate", "publish", "register", "promote", "move", "export"]
 
 
 def now() -> str:
@@ -64,7 +64,7 @@ class Provenance(Record):
     base: PinnedBase | None = None
     base_files: dict[str, FileEntry] = {}
     parent: Parent | None = None
-    #: Of register: every file of the version.
+    #: Of register and export: every file of the version, or of what was exported.
     files: dict[str, FileEntry] = {}
     move: Move | None = None
 

@@ -18,6 +18,10 @@ _COLUMNS = ("id", "episode", "difficulty", "seat", "payload")
 _FORMAT_KEY = b"drillyard.format"
 
 
+def evaluation_file(name: str) -> str:
+    return f"evaluation-{name}.parquet"
+
+
 def write_scenarios(drawn: Sequence[Scenario], path: Path) -> None:
     schema = pa.schema([(name, pa.string()) for name in _COLUMNS], metadata={_FORMAT_KEY: str(_FORMAT)})
     rows = [vars(scenario) | {"payload": json.dumps(scenario.payload)} for scenario in drawn]

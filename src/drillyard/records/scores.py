@@ -9,6 +9,8 @@ from drillyard.stats.intervals import CONFIDENCE, Interval, Returns
 
 PLAYS = "plays.json"
 BLIND_PREFIX = "blind:"
+#: The player that is the model as it is registered.
+MERGED = "merged"
 #: What a player ran out of.
 Limit = Literal["turns", "context"]
 
@@ -30,6 +32,10 @@ class Plays(Record):
     transcripts: list[dict[str, Any]]
     #: What wrote a local model's answers: an engine's name, or vLLM with its version.
     sampler: str | None = None
+    #: Whether a grammar held any answer to its turn's schema.
+    constrained: bool = False
+    #: The system message that every turn began with, if they all had the same.
+    system_prompt: str | None = None
 
     @property
     def returns(self) -> Returns:

@@ -1,5 +1,6 @@
 """A chat template and its tokenizer, kept from taking anybody's text for a control token."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -18,13 +19,35 @@ PLAIN_TEXT = (
     "{% if message.role in ('system', 'assistant') and not loop.last %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
 
+_DEFAULTS_BEGIN, _DEFAULTS_END = "{# Drillyard: as this model was judged. #}", "{# The model's own template: #}"
+
+
+def with_defaults(source: str, *, system_prompt: str | None, thinking: bool, today: date | None) -> str:
+    """A template that gives any server the system prompt, reasoning switch and date that a model was judged with."""
+    source, defaults = without_defaults(source), ""
+    if system_prompt is not None:
+        message = json.dumps({"role": "system", "content": system_prompt}, ensure_ascii=False)
+        defaults += "{% if messages[0]['role'] not in ['system', 'developer'] %}"
+        defaults += "{% set messages = [" + message + "] + messages %}{% endif %}"
+    if "enable_thinking" in source:
+        switch = json.dumps(thinking)
+        defaults += "{% if enable_thinking is not defined %}{% set enable_thinking = " + switch + " %}{% endif %}"
+    defaults += _dated(source, today).removesuffix(source)
+    # Jinja drops one newline after a tag, so the template's own first character stays.
+    return f"{_DEFAULTS_BEGIN}\n{defaults}{_DEFAULTS_END}\n{source}" if defaults else source
+
+
+def without_defaults(source: str) -> str:
+    """The model's own template. Drillyard states all that it wants, so one task's defaults must not reach another."""
+    return source.rpartition(f"{_DEFAULTS_END}\n")[2] if source.startswith(_DEFAULTS_BEGIN) else source
+
 
 class Template:
     def __init__(self, tokenizer: Any, today: date | None = None) -> None:
         """`today` is what a template that prints the date takes it to be; by default, the clock's."""
         self.tokenizer = tokenizer
         self._today = today
-        source = str(tokenizer.chat_template)
+        source = without_defaults(str(tokenizer.chat_template))
         self.is_plain = source.endswith(PLAIN_TEXT)
         #: By their text. Qwen's <tool_call> and <think> steer the model, yet are not marked as special.
         self.controls: dict[str, int] = {
@@ -42,13 +65,14 @@ class Template:
     ) -> str:
         listed = [{"type": "function", "function": tool} for tool in tools]
         try:
+            source = without_defaults(self.tokenizer.get_chat_template(None, listed or None))
             return self.tokenizer.apply_chat_template(
                 self.shield(messages),
                 tools=self.shield(listed) or None,
                 add_generation_prompt=prompt,
                 enable_thinking=thinking,
                 tokenize=False,
-                chat_template=_dated(self.tokenizer.get_chat_template(None, listed or None), self._today),
+                chat_template=_dated(source, self._today),
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RenderError(

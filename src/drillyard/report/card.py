@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import EvalResult, ModelCardData
 
 from drillyard.lineage.metadata import VersionMetadata
+from drillyard.records.drift import DRIFT, Drift
 from drillyard.records.merge import FIDELITY, Fidelity
 from drillyard.records.plan import PinnedBase
 from drillyard.records.promotion import Move
@@ -88,7 +89,7 @@ def _facts(metadata: VersionMetadata) -> list[tuple[str, object]]:
     train, recipe = metadata.steps["train"], metadata.steps["train"].recipe or {}
     summary, settings = metadata.load(TrainingSummary, "train", SUMMARY), recipe["train"]
     trained = f"LoRA of rank {settings['lora']['rank']}" if settings["lora"] else "all weights"
-    adapter = train.base and train.base.adapter
+    adapter, merge = train.base and train.base.adapter, metadata.load(Fidelity, "publish", FIDELITY)
     facts = {
         "Base model": train.base and f"{_public_name(train.base)} at {train.base.revision}",
         "Adapter that training started from": adapter and f"{_public_name(adapter)} at {adapter.revision}",
@@ -97,8 +98,7 @@ def _facts(metadata: VersionMetadata) -> list[tuple[str, object]]:
         "Training": f"{summary.steps} steps of {settings['scenarios_per_step']} scenarios by {settings['group_size']} "
         f"rollouts, {trained}, in {summary.precision} on {summary.device}",
         "Training scenarios": f"{len(metadata.scenarios(TRAIN))}, seed {recipe['seed']}",
-        "Merge": f"{recipe['publish']['dtype']}; {metadata.load(Fidelity, 'publish', FIDELITY).drift:.4f} nats a token "
-        "from the trained weights",
+        "Merge": f"{merge.dtype or recipe['publish']['dtype']}; {merge.drift:.4f} nats a token from the trained model",
         "Drillyard": f"{train.toolchain.drillyard} {train.toolchain.commit or ''}".strip(),
         "MLflow run": metadata.version.run_id,
         "Digest of the files": metadata.version.digest,
@@ -109,11 +109,18 @@ def _facts(metadata: VersionMetadata) -> list[tuple[str, object]]:
 
 def _limits(metadata: VersionMetadata, board: Scoreboard) -> Iterable[str]:
     train, recipe = metadata.steps["train"], metadata.steps["train"].recipe or {}
-    yield "It was measured in this one environment, with that environment's prompts. Nothing else was tested."
+    further = ", ".join(_text(one["name"]) for one in recipe["promote"].get("evaluations", ()))
+    yield "It was measured in this one environment, with that environment's prompts. " + (
+        f"Its recipe's gate also plays: {further}." if further else "No other task was scored."
+    )
+    if DRIFT in metadata.steps["evaluate"].result.files:
+        yield str(metadata.load(Drift, "evaluate", DRIFT))
     grammar = "under the grammar of each turn's actions" if recipe["decoding"]["grammar"] else "without a grammar"
     yield f"It was judged with greedy decoding, {grammar}. `decoding.json` holds the settings."
     if (invalid := board.unconstrained_invalid_rate.get(board.subject)) is not None:
-        yield f"Without the grammar, {invalid:.0%} of its actions were invalid in a sample of the held-out scenarios."
+        yield f"Without the grammar, {invalid:.0%} of its actions on held-out scenarios were invalid."
+    if recipe["promote"].get("grammar_only"):
+        yield "Its recipe states that it is only ever served under the grammar."
     for finding, reason in train.waivers.items():
         yield f"The reward check's {_text(finding)} was waived: {_text(reason)}"
     yield "The base model's licence applies."

@@ -34,6 +34,7 @@ class Page:
     facts: Mapping[str, str]
     records: Mapping[str, Any]
     recipe: str
+    drift: Any = None
 
     def html(self) -> str:
         templates = Environment(

@@ -1,20 +1,27 @@
 """The files that make a Hugging Face folder an MLflow model."""
 
 import hashlib
+import json
 import platform
+import shutil
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import yaml
 from mlflow import pyfunc
-from mlflow.models import Model
+from mlflow.models import Model, ModelSignature
+from mlflow.types.llm import CHAT_MODEL_OUTPUT_SCHEMA
 
+from drillyard.envs import Turn
+from drillyard.models.files import ADAPTER_CONFIG
 from drillyard.records.merge import MODEL
+from drillyard.records.plan import PinnedBase
 
 _REQUIREMENTS = ("mlflow", "torch", "transformers", "llguidance", "jinja2")
 
 
-def write_wrapper(folder: Path, run_id: str) -> None:
+def write_wrapper(folder: Path, run_id: str, example: Turn | None = None) -> None:
     loader = _copy_server(folder / "code")
     # A local build tag such as +cpu is not on the package index.
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS]
@@ -27,15 +34,47 @@ def write_wrapper(folder: Path, run_id: str) -> None:
     (folder / "python_env.yaml").write_text(yaml.safe_dump(python))
     conda = {"channels": ["conda-forge"], "dependencies": [f"python={python['python']}", "pip", {"pip": pins}]}
     (folder / "conda.yaml").write_text(yaml.safe_dump(conda))
-    model = Model(run_id=run_id, metadata={"task": "llm/v1/chat"})
+    # With a schema of the inputs, MLflow would turn each request into a data frame, and `predict` could no longer tell
+    # one request from a list of them. The example shows their form instead.
+    model = Model(
+        run_id=run_id, signature=ModelSignature(outputs=CHAT_MODEL_OUTPUT_SCHEMA), metadata={"task": "llm/v1/chat"}
+    )
+    model.saved_input_example_info = _write_example(folder, example)
     pyfunc.add_to_model(model, loader, data=MODEL, code="code", conda_env="conda.yaml", python_env="python_env.yaml")
     model.save(folder / "MLmodel")
+
+
+def write_adapter(folder: Path, weights: Path, base: PinnedBase | None) -> None:
+    """Copies the trained adapter. Where the Hub has the very model that it belongs to, its config names that."""
+    shutil.copytree(weights, folder, copy_function=shutil.copyfile)
+    if base and base.kind == "hub" and not base.adapter:
+        config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        config |= {"base_model_name_or_path": base.source, "revision": base.revision}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True))
+
+
+def _write_example(folder: Path, turn: Turn | None) -> dict[str, str]:
+    request: dict[str, Any] = {"messages": list(turn.messages) if turn else [{"role": "user", "content": "Hello."}]}
+    if turn and turn.tools:
+        request["tools"] = [{"type": "function", "function": vars(tool)} for tool in turn.tools]
+    info = {
+        "type": "json_object",
+        "artifact_path": "input_example.json",
+        "serving_input_path": "serving_input_example.json",
+    }
+    for key in ("artifact_path", "serving_input_path"):
+        (folder / info[key]).write_text(json.dumps(request, indent=2))
+    return info
 
 
 def _copy_server(folder: Path) -> str:
     """Copies the server's code, and returns the name of the module that loads the model."""
     root = Path(__file__).parent.parent
-    paths = [root / "serving" / "server.py", *sorted((root / "rendering").glob("*.py"))]
+    paths = [
+        root / "serving" / "server.py",
+        root / "serving" / "chat_api.py",
+        *sorted((root / "rendering").glob("*.py")),
+    ]
     files = {path.relative_to(root): path.read_bytes() for path in paths}
     files |= {Path("__init__.py"): b"", Path("serving/__init__.py"): b""}
     # MLflow imports the code of all models in a process into one namespace, so other code needs another name.

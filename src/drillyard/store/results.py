@@ -3,6 +3,7 @@
 from drillyard.envs import Scenario
 from drillyard.errors import InputError
 from drillyard.records.check import REPORT, CheckReport
+from drillyard.records.drift import DRIFT, Drift
 from drillyard.records.manifest import Manifest
 from drillyard.records.merge import MERGE
 from drillyard.records.plan import Plan, StepRecord, run_key
@@ -45,3 +46,7 @@ def finished_step(store: Store, run_id: str, step: Step) -> StepRecord:
     if (record := store.read(StepRecord, run_key(run_id, step))) is None:
         raise InputError(f"Run {run_id} has not finished its {step} step. Run the recipe again.")
     return record
+
+
+def read_drift(store: Store, evaluate: Manifest) -> Drift | None:
+    return store.load(Drift, evaluate, DRIFT) if DRIFT in evaluate.files else None

@@ -32,6 +32,8 @@ class Example:
 
     rows: tuple[Row, ...]
     advantage: float
+    #: Whether the form term is taken on this episode. A group's episodes all have one form, so its first is enough.
+    teaches_form: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,14 +82,14 @@ def episodes_of(trajectories: Sequence[Trajectory], seats: Container[str]) -> li
     ]
 
 
-def build_batch(episodes: Sequence[Played], scaling: Scaling) -> Batch:
+def build_batch(episodes: Sequence[Played], scaling: Scaling, *, form: bool = False) -> Batch:
     """Compare episodes within a scenario and seat, and so within a role."""
     groups: dict[tuple[str, str], list[Played]] = defaultdict(list)
     for episode in episodes:
         groups[episode.group].append(episode)
     returns = [[episode.earned for episode in group] for group in groups.values()]
     examples = [
-        Example(episode.rows, advantage)
+        Example(episode.rows, advantage, teaches_form=form and episode is group[0])
         for group, advantages in zip(groups.values(), group_advantages(returns, scaling), strict=True)
         for episode, advantage in zip(group, advantages, strict=True)
     ]

@@ -32,7 +32,7 @@ from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
 from drillyard.training.update import cutoff_of
 
 _OF_UPDATE = (
-    *("loss", "grad_norm", "learning_rate", "entropy", "kl", "clipped_rate"),
+    *("loss", "grad_norm", "learning_rate", "entropy", "kl", "clipped_rate", "form_loss", "drift"),
     *("sampler_gap", "sampler_weight", "sampler_bounded_rate"),
 )
 
@@ -92,11 +92,23 @@ class GrpoRun(TrainerCallback):
         with self._sampler.current() as sampler:
             played = self._attempt(lambda: roll_out(sampler))
         seats = {seat for seat, role in self._env.seats.items() if not recipe.env.roles or role in recipe.env.roles}
-        batch = build_batch(distributed.gather(episodes_of(played, seats)), train.trl.scale_rewards)
+        episodes = distributed.gather(episodes_of(played, seats))
+        batch = build_batch(episodes, train.trl.scale_rewards, form=self._form_is_due())
         self._metrics = play_metrics(played) | {"flat_share": batch.flat_share, "unscored": batch.unscored}
         self._metrics["sample_seconds"] = time.perf_counter() - started
         self._samples = distributed.gather(map(transcript, played[: train.logged_rollouts]))[: train.logged_rollouts]
         return batch.examples
+
+    def _form_is_due(self) -> bool:
+        """Whether this step has the form term.
+
+        Learning the form from scratch makes a model surer of all its choices, which ends its exploring. So without a
+        warm start the term waits for the second half of the training, or until the training is about to stop.
+        """
+        train, history = self._recipe.train, self._history
+        late = 2 * len(history.steps) >= train.total_steps(len(self._scenarios))
+        stopping = 2 * history.flat_streak() >= train.max_flat_steps
+        return bool(train.form_weight and (train.warm_start_steps or train.warm_start_file or late or stopping))
 
     def _validate(self) -> dict[str, float]:
         self._learner.engine.model.eval()

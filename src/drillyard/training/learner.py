@@ -23,6 +23,7 @@ from drillyard.models.loading import build_engine, load_model
 from drillyard.models.pretrained import read_config, text_modules
 from drillyard.recipe import Recipe
 from drillyard.training import distributed
+from drillyard.training.drift import DriftTerm
 from drillyard.training.sharding import Shards, whole
 
 REFERENCE = "ref"
@@ -39,6 +40,8 @@ class Learner(AbstractContextManager["Learner"]):
         self.shards = Shards(self.hardware) if shard and distributed.local_size() > 1 else None
         self.engine = self._load()
         self._frozen: Engine | None = None
+        #: Set by the run, if the recipe has a `train.drift_weight`.
+        self.drift: DriftTerm | None = None
 
     def __exit__(self, *_: object) -> None:
         del self.engine, self._frozen

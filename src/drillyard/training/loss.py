@@ -10,6 +10,12 @@ That is GRPO (Shao et al. 2024) with truncated importance sampling (Ionides 2008
 the clipping, and `token_weights` says how each loss averages. TRL's own code computes all but the entropy term, on
 one row for each episode, so its settings mean the same on several turns as in TRL.
 
+Under a grammar, all of those terms see only the ratios among the allowed tokens, so their total probability is free to
+drift away. The form term holds it, so that the model also answers validly without the grammar. It is a mean over
+every token, forced ones too, of one episode of each group:
+
+    loss  += -form_weight * log P(the tokens that the grammar allowed at t)
+
 A step is too large for one pass. Each pass takes the gradient at its own tokens, and holds the rest of their episodes
 constant. Summed over the passes, that is the gradient of the whole step.
 """
@@ -28,6 +34,7 @@ from torch import Tensor
 from drillyard.engine.base import Scores
 from drillyard.engine.rows import Indices
 from drillyard.engine.transfer import upload
+from drillyard.recipe.training import TrainSettings
 from drillyard.training.advantages import Example
 
 #: These divide by the step's tokens. The others average over its episodes.
@@ -40,6 +47,8 @@ class Totals:
 
     episodes: int
     tokens: int
+    #: The tokens that the form term is taken on.
+    form_tokens: int = 0
 
 
 def token_weights(loss_type: str, lengths_e: Indices, totals: Totals, max_new_tokens: int) -> np.ndarray[Any, Any]:
@@ -53,8 +62,9 @@ def token_weights(loss_type: str, lengths_e: Indices, totals: Totals, max_new_to
 class StepLoss:
     """The loss of this process's episodes. It remembers their log-probabilities from one iteration to the next."""
 
-    def __init__(self, trainer: Any, examples: Sequence[Example], totals: Totals, entropy_bonus: float) -> None:
-        self._examples, self._totals, self._entropy_bonus = examples, totals, entropy_bonus
+    def __init__(self, trainer: Any, examples: Sequence[Example], totals: Totals, train: TrainSettings) -> None:
+        self._examples, self._totals, self._entropy_bonus = examples, totals, train.entropy_bonus
+        self._form_weight = train.form_weight / max(1, totals.form_tokens)
         self._device = trainer.args.device
         #: The turns of all episodes, one after another. Their tokens lie in that order in the flat tensors below.
         self.rows = [row for example in examples for row in example.rows]
@@ -63,8 +73,8 @@ class StepLoss:
         self._lengths_e = np.bincount(self.episodes_r, self._lengths_r, len(examples)).astype(np.int64)
         self._weights_e = token_weights(trainer.loss_type, self._lengths_e, totals, trainer.max_completion_length)
         # One more place takes the padding.
-        self._current, self._entropies, self._reference, self._kept = torch.zeros(
-            4, self._lengths_r.sum() + 1, device=self._device
+        self._current, self._entropies, self._reference, self._kept, self._allowed = torch.zeros(
+            5, self._lengths_r.sum() + 1, device=self._device
         )
         self._old: Tensor | None = None
         self._sampled: Tensor | None = None
@@ -95,6 +105,7 @@ class StepLoss:
         places_rt = self._places(indices)
         self._current[places_rt] = scores.logprobs_rt.detach()
         self._entropies[places_rt] = scores.entropies_rt.detach()
+        self._allowed[places_rt] = scores.allowed_rt.detach()
         if self.is_first_iteration:
             self._kept[places_rt] = scores.kept_rt
         return places_rt
@@ -103,6 +114,7 @@ class StepLoss:
         """A number whose gradient is the share of these rows in the step's gradient."""
         logprobs = self._current.index_put((self.note(indices, scores),), scores.logprobs_rt)
         loss = self._trl_loss(np.unique(self.episodes_r[indices]), logprobs)
+        loss = loss - self._form_weight * scores.allowed_rt.sum()
         if not self._entropy_bonus:
             return loss
         [weights_r] = upload(self._device, self._weights_e[self.episodes_r[indices]].astype(np.float32))
@@ -118,7 +130,10 @@ class StepLoss:
         of_trl = {name: values[0] for name, values in self._trl._metrics["train"].items()}
         entropies, choices = self._entropies[:-1].cpu().numpy(), sum(len(row.choices) for row in self.rows)
         loss -= self._entropy_bonus * float(np.repeat(self._weights_e, self._lengths_e) @ entropies)
-        sums = {"loss": (loss, 0.0), "entropy": (float(entropies.sum()), choices)}
+        outside = -self._allowed[:-1].sum().item()
+        sums = {"loss": (loss + self._form_weight * outside, 0.0), "entropy": (float(entropies.sum()), choices)}
+        if self._totals.form_tokens:
+            sums["form_loss"] = (outside, sum(len(row.sampled) for row in self.rows if row.whole))
         for ours, theirs in _METRICS:
             if theirs in of_trl:
                 sums[ours] = (of_trl[theirs] * len(entropies), len(entropies))

@@ -55,7 +55,8 @@ def _round_trip(recipe: Recipe, base: Path, scratch: Path) -> tuple[float, float
     save_weights(model, scratch / "weights")
     del model
     release_memory()
-    merge(base, scratch / "weights", scratch / "model", recipe.publish.dtype, chat.stop_ids)
+    dtype = "bfloat16" if recipe.publish.dtype == "auto" else recipe.publish.dtype
+    merge(base, scratch / "weights", scratch / "model", dtype, chat.stop_ids)
     if lost := load_pretrained(scratch / "model", dtype="auto").missing - lacking:
         raise _refusal(f"the merged model lacks {min(lost)}")
     reloaded = _logprobs(load_for_play(scratch / "model", hardware, None), chat, row)

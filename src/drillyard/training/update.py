@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,16 +35,18 @@ class Update:
         self._learner, self._engine, self._trl = learner, learner.engine, learner.recipe.train.trl
         self._backward: Callable[[torch.Tensor], None] = trainer.accelerator.backward
         self._preemption: Preemption = trainer.preemption
-        bonus = learner.recipe.train.entropy_bonus
+        train = learner.recipe.train
         counted = [e for e in examples if not self._trl.mask_truncated_completions or all(r.finished for r in e.rows)]
-        totals = Totals(len(examples), sum(len(row.sampled) for example in counted for row in example.rows))
+        counted = [_with_form(e) if e.teaches_form else e for e in counted]
+        rows = [row for example in counted for row in example.rows]
+        totals = Totals(len(examples), sum(len(r.sampled) for r in rows), sum(len(r.sampled) for r in rows if r.whole))
         # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
-        active = [
-            e for e in counted if any(len(r.choices) for r in e.rows) and (e.advantage or self._trl.beta or bonus)
-        ]
-        self._loss = StepLoss(trainer, _own_share(active), totals, bonus)
-        self._scored = [index for index, row in enumerate(self._loss.rows) if len(row.choices)]
+        always = self._trl.beta or train.entropy_bonus
+        active = [e for e in counted if any(r.whole or (len(r.choices) and (e.advantage or always)) for r in e.rows)]
+        self._loss = StepLoss(trainer, _own_share(active), totals, train)
+        self._scored = [index for index, row in enumerate(self._loss.rows) if len(row.scored)]
         self._has_reference = False
+        self._state, self._drift = trainer.state, dict[str, float]()
 
     def accumulate(self) -> dict[str, float]:
         """Leaves the step's gradient on the weights, and returns its metrics."""
@@ -63,7 +66,7 @@ class Update:
                 f"is trained, and the limit is {MAX_SAMPLER_GAP}. It samples another model, so training has stopped. "
                 "Check that it serves model.base, or remove train.vllm and set compute.sampler: builtin."
             )
-        return metrics
+        return metrics | self._drift
 
     def _passes(self, trainable: Sequence[Any]) -> None:
         engine, loss, shards = self._engine, self._loss, self._learner.shards
@@ -87,6 +90,10 @@ class Update:
                 )
             for _ in range(idle):
                 self._backward(engine.score([FILLER]).logprobs_rt.sum() * 0.0)
+        if term := self._learner.drift:
+            # Every process takes the same answers, and their gradients are summed.
+            step, share = self._state.global_step + 1, 1 / distributed.size()
+            self._drift["drift"] = term.backward(engine, step, lambda loss: self._backward(loss * share))
 
     @property
     def _cutoff(self) -> Cutoff:
@@ -113,6 +120,10 @@ class Update:
 
     def _rows(self, indices: Sequence[int]) -> list[Row]:
         return [self._loss.rows[index] for index in indices]
+
+
+def _with_form(example: Example) -> Example:
+    return replace(example, rows=tuple(replace(row, whole=row.constrained) for row in example.rows))
 
 
 def _own_share(examples: Sequence[Example]) -> Sequence[Example]:

@@ -15,6 +15,7 @@ from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy
 from drillyard.seeds import derive_seed
 from drillyard.training.batch_sampler import step_scenarios
+from drillyard.training.drift import DriftTerm
 
 # Two answers to one prompt cost little more than one, and show the model which parts of it are free.
 ANSWERS_PER_SCENARIO = 2
@@ -30,6 +31,7 @@ def warm_start(
     scenarios: Sequence[Scenario],
     settings: TrainSettings,
     seed: int,
+    drift: DriftTerm | None = None,
 ) -> list[float]:
     """Train in place on a script's play. Returns each step's loss."""
 
@@ -40,10 +42,16 @@ def warm_start(
         )
         return [chat.demonstration(e.turn, e.answer.text) for t in shown for e in t.transitions]
 
-    return imitate(engine, demonstrations, settings.warm_start_steps, settings.warm_start_learning_rate)
+    return imitate(engine, demonstrations, settings.warm_start_steps, settings.warm_start_learning_rate, drift)
 
 
-def imitate(engine: Engine, rows_at: Callable[[int], Sequence[Row]], steps: int, learning_rate: float) -> list[float]:
+def imitate(
+    engine: Engine,
+    rows_at: Callable[[int], Sequence[Row]],
+    steps: int,
+    learning_rate: float,
+    drift: DriftTerm | None = None,
+) -> list[float]:
     """Train in place, without a grammar so that the fixed tokens are learnt too. Returns each step's loss per token."""
     parameters = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.0)
@@ -51,7 +59,7 @@ def imitate(engine: Engine, rows_at: Callable[[int], Sequence[Row]], steps: int,
     scaler = torch.amp.GradScaler(engine.model.device.type, enabled=engine.dtype == torch.float16)
     losses = []
 
-    def backward(rows: Sequence[Row]) -> float:
+    def backward(rows: Sequence[Row], step: int) -> float:
         optimizer.zero_grad()
         total = 0.0
         with engine.updating(rows) as batches:
@@ -61,12 +69,14 @@ def imitate(engine: Engine, rows_at: Callable[[int], Sequence[Row]], steps: int,
                 # first steps. Per token, Adam's memory of those steps would shrink every later one.
                 scaler.scale(loss / len(rows)).backward()
                 total += loss.item()
+        if drift:
+            drift.backward(engine, step, lambda loss: scaler.scale(loss).backward())
         return total
 
     with progress("warm start", steps) as advance:
         for step in range(1, steps + 1):
             rows = rows_at(step)
-            total = engine.within_memory(partial(backward, rows))
+            total = engine.within_memory(partial(backward, rows, step))
             losses.append(total / max(1, sum(len(row.sampled) for row in rows)))
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)

@@ -74,6 +74,8 @@ class RowTask(Environment):
     encode: Callable[[str], list[int]]
     #: Set by the run: answers begin with a thought.
     reasons = False
+    #: Set by the run: nothing trains on these rows.
+    only_evaluated = False
     #: Rows that are too long for the model have been left out.
     measured = False
 
@@ -154,7 +156,7 @@ class RowTask(Environment):
 
     def split(self, episode: str) -> Split | None:
         if not self.options.split_column:
-            return split_of(episode.partition("-")[0])
+            return "heldout" if self.only_evaluated else split_of(episode.partition("-")[0])
         split = self._marked(self._rows[episode])
         return "heldout" if split == "validation" and not self._has_test_rows else split
 

@@ -13,7 +13,7 @@ train:
   group_size: 8
   max_new_tokens: 16
   learning_rate: 4.0e-4
-  entropy_bonus: 0.15
+  entropy_bonus: 0.4
   trl: {scale_rewards: batch, warmup_steps: 3}
 compute: {token_budget: 768}
 evaluate: {episodes: 9}

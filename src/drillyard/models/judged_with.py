@@ -1,0 +1,58 @@
+"""Writing what a model was judged with into the files of its folder that other servers obey."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from drillyard.progress import say
+from drillyard.records.decoding import DECODING, ServedDecoding
+from drillyard.rendering.errors import RenderError
+from drillyard.rendering.template import Template, with_defaults
+
+
+def write_decoding(folder: Path, decoding: ServedDecoding, preamble_tokens: int) -> None:
+    (folder / DECODING).write_bytes(decoding.encode())
+    # vLLM and llama.cpp ignore do_sample, and read the temperature.
+    greedy = {"temperature": 0.0, "max_new_tokens": preamble_tokens + decoding.max_new_tokens}
+    _update(folder / "generation_config.json", greedy)
+    _write_template(folder, decoding)
+
+
+def _write_template(folder: Path, decoding: ServedDecoding) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    if not isinstance(source := tokenizer.chat_template, str):
+        return
+    thinking = decoding.reasoning_tokens > 0
+    written = partial(with_defaults, source, thinking=thinking, today=decoding.date)
+    template = written(system_prompt=decoding.system_prompt)
+    if decoding.system_prompt is not None and not _supplies_system_prompt(template, tokenizer, decoding):
+        say("  The chat template cannot hold the system prompt, so clients of vLLM and llama.cpp must send it.")
+        template = written(system_prompt=None)
+    if template == source:
+        return
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8", newline="")
+    # Some readers prefer the copy in one of these.
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if path.is_file() and "chat_template" in json.loads(path.read_bytes()):
+            _update(path, {"chat_template": template})
+
+
+def _supplies_system_prompt(template: str, tokenizer: Any, decoding: ServedDecoding) -> bool:
+    question = [{"role": "user", "content": "?"}]
+    whole = [{"role": "system", "content": decoding.system_prompt}, *question]
+    try:
+        judged = Template(tokenizer, decoding.date).render(whole, thinking=decoding.reasoning_tokens > 0)
+        served = tokenizer.apply_chat_template(
+            question, chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+    except (RenderError, TemplateError):
+        return False
+    return served == judged
+
+
+def _update(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | values, indent=2, sort_keys=True))

@@ -1,0 +1,52 @@
+"""A tiny champion that needs no grammar, in a form that llama.cpp and vLLM both load."""
+
+import os
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from drillyard.models.base import base_folder, pin_base
+from drillyard.recipe.settings import ModelSettings
+from tests.support.servers import PREFIX
+from tests.support.tiny import SHAPE
+from tests.support.versions import Released
+from tests.support.vllm import FOR_VLLM
+
+SHARED = pytest.mark.xdist_group("deployable")
+CHAMPION, UNTRAINED = "models:/signal/1", "models:/signal/2"
+_TASK = "from tests.support.instructed_env import InstructedSignal as Signal  # noqa: F401\n"
+_RECIPE = (
+    "train={lora: null, warm_start_steps: 80, warm_start_from: expert, warm_start_learning_rate: 0.003, steps: 0}",
+    "train.max_new_tokens=12",
+    "evaluate={episodes: 0, unconstrained: 2}",
+    "promote={confirm_scenarios: 0, min_scenarios: 40, regression: {scenarios: 0}}",
+    "scenarios.heldout=40",
+)
+
+
+def _base(folder):
+    """llama.cpp's converter takes only tokenizers that it knows, so this one is SmolLM2's."""
+    tokenizer = AutoTokenizer.from_pretrained(base_folder(pin_base(ModelSettings()), weights=False))
+    torch.manual_seed(0)
+    shape = SHAPE | FOR_VLLM | {"vocab_size": len(tokenizer), "pad_token_id": 2, "initializer_range": 0.05}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **shape)).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@cache
+def _deployable(root):
+    path = f"{os.environ['PATH']}{os.pathsep}{PREFIX / 'bin'}"
+    project = Released(root / "deployable", _base(root / "deployable-base"), PATH=path)
+    (project.folder / "task.py").write_text(_TASK)
+    assert project.run(*_RECIPE)["promoted"]
+    project.run(*_RECIPE, "train.lora={}", "train.warm_start_steps=1", "promote.grammar_only=true", until="publish")
+    return project
+
+
+@pytest.fixture
+def deployable(tmp_path_factory):
+    """Version 1 is the champion. Version 2 is an adapter that has learnt nothing."""
+    return _deployable(tmp_path_factory.getbasetemp())
