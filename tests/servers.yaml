@@ -1,3 +1,4 @@
 # The real servers that tests start. `make servers` installs them into .servers.
 channels: [conda-forge]
-dependencies: [etcd, kubernetes-client, kubernetes-helm, kubernetes-server, minio-server, postgresql, seaweedfs=4.18]
+dependencies:
+  [etcd, kubernetes-client, kubernetes-helm, kubernetes-server, llama.cpp=*=cpu*, minio-server, postgresql, seaweedfs=4.18]

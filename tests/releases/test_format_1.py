@@ -12,6 +12,8 @@ from drillyard.cluster.recipe_bundle import RecipeBundle
 from drillyard.records.manifest import describe_folder
 from drillyard.rollout.records import read_lines
 from drillyard.training.history import METRICS_FILE
+from tests.serving.test_serve import ask, serving
+from tests.support.signal_env import answer
 from tests.support.versions import PRIVATE_KEY, Released
 
 FIRST, SECOND = "models:/signal/1", "models:/signal/2"
@@ -58,12 +60,20 @@ def test_its_continued_version_is_reproduced(stored):
 def test_its_first_version_is_rolled_back_to_continued_from_and_beaten(signing):
     assert "Against the champion (version 2): a gain of -" in signing.ok("promote", FIRST, expect=3)["reasons"][0]
     assert signing.ok("rollback", "signal")["champion_uri"] == FIRST
-    result = signing.run("train.continue_from=champion", "seed=11", "train.steps=6")
+    result = signing.run("train.continue_from=champion", "seed=11", "train.steps=6", "promote.grammar_only=true")
     assert (result["model_uri"], result["promoted"]) == ("models:/signal/3", True)
     assert "on 600 further scenarios" in result["reasons"][-1]
     signing.ok("clean", "--older-than=0", "--weights")
     for uri in (FIRST, SECOND, result["model_uri"]):
         assert signing.ok("audit", uri)["passed"]
+
+
+def test_its_champion_is_served_and_exported(stored):
+    with serving(stored, "models:/signal@champion") as client:
+        assert ask(client, 2).choices[0].message.content == answer(2)
+    for form in ("hf", "adapter"):
+        stored.ok("export", SECOND, "--format", form, "--to", stored.folder / form)
+        assert stored.ok("audit", stored.folder / form)["model_uri"] == SECOND
 
 
 def test_its_checkpoint_is_resumed(stored):

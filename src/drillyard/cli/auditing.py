@@ -7,7 +7,7 @@ import typer
 
 from drillyard.cli.options import AsJson, outcome
 from drillyard.cli.releasing import ModelUri
-from drillyard.errors import InputError
+from drillyard.errors import InputError, RefusalError
 
 commands = typer.Typer()
 
@@ -18,9 +18,14 @@ Keys = Annotated[
 
 @commands.command()
 def audit(
-    target: Annotated[str, typer.Argument(metavar="MODEL_URI", help="A models:/ URI, or an exported bundle.")],
+    target: Annotated[
+        str, typer.Argument(metavar="MODEL_URI", help="A models:/ URI, a bundle, or a deployed file or folder.")
+    ],
     keys: Keys = None,
     export: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a bundle that verifies offline.")] = None,
+    file: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Deployed weights that must be this version's.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Verify a version's files, signatures, scores and promotion, back to its base model."""
@@ -31,18 +36,27 @@ def audit(
         from drillyard.cli.audit_views import show_audit
         from drillyard.lineage.audit import audit
         from drillyard.lineage.bundle import BundleSource, write_bundle
+        from drillyard.lineage.exports import Deployed, looks_deployed, origin_of
         from drillyard.lineage.signing import configured_trust
         from drillyard.lineage.sources import LiveSource, Source
         from drillyard.workspace import workspace_from_environment
 
         trust = configured_trust(keys or ())
+        deployed = Deployed.at(file) if file else None
         source: Source
         if target.startswith("models:"):
             workspace = workspace_from_environment()
             source = LiveSource(workspace, workspace.registry.resolve(target))
+        elif not file and looks_deployed(Path(target)):
+            workspace, deployed = workspace_from_environment(), Deployed.at(Path(target))
+            name, statement = origin_of(deployed, workspace.store.backend)
+            versions = [version for version in workspace.registry.versions(name) if version.statement == statement]
+            if not versions:
+                raise RefusalError(f"{target} comes from a version of {name} that the registry no longer has.")
+            source = LiveSource(workspace, versions[0])
         else:
             source = BundleSource(Path(target))
-        report = audit(source, trust)
+        report = audit(source, trust, deployed)
         result |= report.as_json()
         if not as_json:
             show_audit(report)

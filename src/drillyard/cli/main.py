@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from drillyard import __version__
-from drillyard.cli import auditing, cluster, estimating, inspecting, releasing, running, tasks
+from drillyard.cli import auditing, cluster, deploying, estimating, inspecting, releasing, running, tasks
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(running.run)
@@ -17,7 +17,7 @@ app.command()(estimating.estimate)
 app.command("list")(inspecting.list_all)
 app.command()(inspecting.play)
 app.command()(inspecting.schema)
-for group in (tasks, releasing, auditing, cluster):
+for group in (tasks, releasing, deploying, auditing, cluster):
     app.add_typer(group.commands)
 
 

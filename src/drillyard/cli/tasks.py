@@ -1,6 +1,5 @@
 """The commands for a task of one's own."""
 
-import socket
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from drillyard.cli.listening import listening, url_of
 from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
-from drillyard.errors import InputError, ServiceError
+from drillyard.errors import InputError
 
 commands = typer.Typer()
 
@@ -70,23 +70,10 @@ def serve_env(
         version = digest_of([context.env_identity, drawn_by])[:24] if env.replayable else None
         sessions = min(sessions, env.capacity)
         app = openenv_app(Offer(settings.name, env, partial(draw_one, context), version), sessions)
-        with _listening(host, port) as listener:
-            address, port = listener.getsockname()[:2]
-            if not ip_address(address).is_loopback:
+        with listening(host, port) as listener:
+            if not ip_address(listener.getsockname()[0]).is_loopback:
                 say("Anyone who can reach this port can play, held-out scenarios included: there is no log-in.")
-            shown = f"[{address}]" if ":" in address else address
-            say(f"Serving {settings.name} at http://{shown}:{port}, for {sessions} episodes at once.")
+            say(f"Serving {settings.name} at {url_of(listener)}, for {sessions} episodes at once.")
             # No pings: a client that is busy sampling may not answer them in time.
             config = uvicorn.Config(app, log_level="warning", ws_max_size=_MAX_MESSAGE_BYTES, ws_ping_interval=None)
             uvicorn.Server(config).run([listener])
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ServiceError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
-    # Frees the session of a client whose machine has gone.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

@@ -6,6 +6,7 @@ from typing import Any
 
 from drillyard.errors import RefusalError
 from drillyard.lineage.chain import Chain
+from drillyard.lineage.exports import Deployed, check_deployed, check_exports
 from drillyard.lineage.signing import Trust
 from drillyard.lineage.sources import Source
 from drillyard.lineage.statements import subjects
@@ -52,7 +53,7 @@ class Audit:
         }
 
 
-def audit(source: Source, trust: Trust) -> Audit:
+def audit(source: Source, trust: Trust, deployed: Deployed | None = None) -> Audit:
     entry, verifier = source.entry, Verifier(source, trust)
     chain = Chain(verifier)
     chain.check_version()
@@ -68,8 +69,19 @@ def audit(source: Source, trust: Trust) -> Audit:
     _check_alias(verifier, moves)
     aliases = sorted(alias for alias, number in entry.aliases.items() if number == entry.number)
     title = entry.uri + "".join(f" @{alias}" for alias in aliases)
-    branches = [*(_node(chain, key) for key in decisions), *_generations(chain)]
+    branches = [*_exports(verifier, deployed), *(_node(chain, key) for key in decisions), *_generations(chain)]
     return Audit(entry.uri, aliases, verifier.findings, Node(title, not verifier.errors, branches), verifier.read)
+
+
+def _exports(verifier: Verifier, deployed: Deployed | None) -> Iterator[Node]:
+    exports = list(check_exports(verifier))
+    if deployed:
+        faults, label = verifier.faults_met, check_deployed(verifier, exports, deployed)
+        yield Node(f"{deployed.path}: {label or 'unknown'}", verifier.faults_met == faults)
+    for export in exports:
+        for error in export.errors:
+            verifier.warn("export", error)
+        yield Node(export.label, not export.errors)
 
 
 def _check_log(chain: Chain) -> list[Move]:

@@ -1,0 +1,156 @@
+"""One chat completion: the request's options, its tokens as they come, and the reply whole or in chunks."""
+
+import asyncio
+import secrets
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from drillyard.engine.rows import Cutoff, Prompt
+from drillyard.serving.batching import Job
+from drillyard.serving.deployment import LoadedVersion
+
+#: Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
+LEAST_TEMPERATURE = 1e-4
+Tokens = Annotated[int, Field(ge=1)]
+
+
+class ChatRequest(BaseModel):
+    """The fields that are honoured. Others are ignored, as OpenAI-compatible servers do."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "required", "none"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    max_tokens: Tokens | None = None
+    max_completion_tokens: Tokens | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1)]] = Field([], max_length=16)
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop or []
+
+    def as_judged(self) -> dict[str, Any]:
+        """The request as `ChatApi` takes it, with `tool_choice` turned into the tools that are shown and a schema."""
+        request = self.model_dump(exclude_none=True)
+        request["messages"] = [m | {"role": "system"} if m.get("role") == "developer" else m for m in self.messages]
+        if self.tool_choice == "none" and self.tools:
+            return {"response_format": {"type": "text"}} | request | {"tools": []}
+        if isinstance(self.tool_choice, dict):
+            name = self.tool_choice["function"]["name"]
+            request["tools"] = [tool for tool in self.tools or () if tool["function"]["name"] == name]
+            if not request["tools"]:
+                raise ValueError(f"tool_choice names {name}, which is not among the tools.")
+            request |= {"tool_choice": "required", "parallel_tool_calls": False}
+        return request
+
+
+class Completion:
+    def __init__(self, loaded: LoadedVersion, request: ChatRequest) -> None:
+        """It tokenises, so it belongs in a thread. A bad request raises ValueError."""
+        self._loaded, self._request = loaded, request
+        try:
+            self._question = loaded.api.question(request.as_judged())
+        except (AttributeError, LookupError, RecursionError, TypeError) as error:
+            raise ValueError("The messages, tools or tool_choice are not in the form of OpenAI's chat API.") from error
+        self._tokens: list[int] = []
+        self._head: dict[str, Any] = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": loaded.version.name,
+        }
+        self._head["system_fingerprint"] = loaded.version.uri
+
+    async def whole(self) -> dict[str, Any]:
+        async with aclosing(self._progress()) as progress:
+            async for _ in progress:
+                pass
+        return self._reply()
+
+    async def chunks(self) -> AsyncGenerator[dict[str, Any], None]:
+        sent = {"reasoning_content": "", "content": ""}
+
+        def chunk(message: dict[str, Any], finish: str | None = None) -> dict[str, Any]:
+            delta: dict[str, Any] = {} if any(sent.values()) else {"role": "assistant"}
+            for key, before in sent.items():
+                if len(text := message.get(key) or "") > len(before):
+                    delta[key], sent[key] = text[len(before) :], text
+            if calls := message.get("tool_calls"):
+                delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
+            choice = {"index": 0, "delta": delta, "finish_reason": finish}
+            return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
+
+        async with aclosing(self._progress()) as progress:
+            async for _ in progress:
+                # Whether an answer is a call shows only at its end.
+                if not self._question.tools and any(len(text) > len(sent[k]) for k, text in self._settled().items()):
+                    yield chunk(self._settled())
+        reply = self._reply()
+        [choice] = reply["choices"]
+        yield (last := chunk(choice["message"], choice["finish_reason"]))
+        if (self._request.stream_options or {}).get("include_usage"):
+            yield last | {"choices": [], "usage": reply["usage"]}
+
+    async def _progress(self) -> AsyncGenerator[None, None]:
+        """Yields whenever the answer has grown."""
+        request, question, loop = self._request, self._question, asyncio.get_running_loop()
+        events: asyncio.Queue[Sequence[int] | Exception | None] = asyncio.Queue()
+
+        def post(event: Sequence[int] | Exception | None) -> None:
+            if not job.cancelled:
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        seed = secrets.randbits(62) if request.seed is None else request.seed
+        temperature = question.temperature if question.temperature >= LEAST_TEMPERATURE else 0.0
+        cutoff = Cutoff(top_p=request.top_p or 1.0) if temperature else Cutoff()
+        job = Job(Prompt(question.prompt, question.new_tokens, seed, question.grammar), temperature, cutoff, post, post)
+        self._loaded.batcher.submit(job)
+        try:
+            while (event := await events.get()) is not None:
+                if isinstance(event, Exception):
+                    raise event
+                self._tokens += event
+                if self._has_ended():
+                    return
+                yield
+        finally:
+            job.cancelled = True
+
+    def _has_ended(self) -> bool:
+        """The batch may go on for long after this answer's last token."""
+        if len(self._tokens) >= self._question.new_tokens or self._loaded.api.is_finished(self._tokens):
+            return True
+        return bool(self._request.stop) and self._reply()["choices"][0]["finish_reason"] == "stop"
+
+    def _settled(self) -> dict[str, str]:
+        """The text that no later token can change: all but half a character, and what may begin a stop sequence."""
+        reading = self._loaded.api.renderer.read(self._tokens)
+        content, held = reading.action.rstrip("\ufffd"), max(map(len, self._request.stop), default=1) - 1
+        return {
+            "reasoning_content": reading.reasoning.rstrip("\ufffd"),
+            "content": content[: max(0, len(content) - held)],
+        }
+
+    def _reply(self) -> dict[str, Any]:
+        reply = self._loaded.api.reply(self._question, self._tokens, "") | self._head
+        [choice] = reply["choices"]
+        content = choice["message"]["content"] or ""
+        if ends := [content.index(stop) for stop in self._request.stop if stop in content]:
+            choice["message"]["content"], choice["finish_reason"] = content[: min(ends)], "stop"
+        return reply

@@ -1,0 +1,113 @@
+"""`drillyard export`, with llama.cpp's real converter, quantiser and server."""
+
+import json
+import shutil
+from pathlib import Path
+
+import openai
+import pytest
+from transformers import AutoModelForCausalLM
+
+from drillyard.serving import llama_cpp
+from tests.support.deployable import CHAMPION, SHARED, UNTRAINED
+from tests.support.instructed_env import SYSTEM
+from tests.support.signal_env import answer
+
+pytestmark = SHARED
+
+
+def test_a_folder_and_an_adapter_are_exported_and_audited_until_they_change(deployable, tmp_path):
+    folder, adapter = tmp_path / "deep/hf", tmp_path / "adapter"
+    deployable.ok("export", CHAMPION, "--to", folder)
+    deployable.ok("export", UNTRAINED, "--format", "adapter", "--to", adapter)
+    assert AutoModelForCausalLM.from_pretrained(folder).config.model_type == "llama"
+    assert deployable.ok("audit", folder)["model_uri"] == CHAMPION
+    assert deployable.ok("audit", adapter / "adapter_model.safetensors")["model_uri"] == UNTRAINED
+    assert "neither one of the exports" in deployable.faults(UNTRAINED, "--file", folder)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert "changed, added or removed: chat_template.jinja" in deployable.faults(folder)
+    assert "exists already" in deployable.ok("export", CHAMPION, "--to", folder, expect=2)["error"]
+    assert (
+        "all its weights"
+        in deployable.ok("export", CHAMPION, "--format=adapter", "--to", tmp_path / "no", expect=2)["error"]
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "deep"]
+
+
+def test_the_smallest_gguf_that_is_no_worse_is_kept_and_can_be_verified_anywhere(deployable, tmp_path, monkeypatch):
+    result = deployable.ok(
+        "export", CHAMPION, "--format=GGUF", "--to", tmp_path / "out", "--precision=q8_0", "--precision=Q5_0"
+    )
+    [file] = (tmp_path / "out").glob("*.gguf")
+    assert (result["precision"], result["grammar"], len(result["trials"])) == ("Q5_0", False, 1)
+    modelfile = (tmp_path / "out/Modelfile").read_text()
+    assert all(line in modelfile for line in (f"FROM ./{file.name}", f'SYSTEM """{SYSTEM}"""', 'stop "<|im_end|>"'))
+
+    monkeypatch.setenv("PATH", deployable.environment["PATH"])
+    with (
+        llama_cpp.llama_server(file, 256) as server,
+        openai.OpenAI(base_url=f"{server.base_url}/v1", api_key="-") as client,
+    ):
+        assert server.get("/props").json()["default_generation_settings"]["params"]["temperature"] == 0
+        question = [{"role": "user", "content": "3" * 8}]
+        assert SYSTEM in server.post("/apply-template", json={"messages": question}).json()["prompt"]
+        assert client.chat.completions.create(model="x", messages=question).choices[0].message.content == answer(3)
+
+    renamed = Path(shutil.copy(file, tmp_path / "sha256-blob"))
+    assert "GGUF Q5_0" in deployable.ok("audit", renamed)["chain"]["children"][0]["label"]
+    deployable.ok("audit", CHAMPION, "--export", tmp_path / "bundle.zip")
+    deployable.ok("audit", tmp_path / "bundle.zip", "--file", renamed)
+    renamed.write_bytes(renamed.read_bytes()[:-1] + b"?")
+    assert "changed, or it comes from elsewhere" in deployable.ok("audit", renamed, expect=3)["error"]
+
+    [record] = [path for path in (deployable.home / "store/export").rglob("export.json") if "Q5_0" in path.read_text()]
+    intact = record.read_bytes()
+    record.chmod(0o644)
+    record.write_bytes(intact.replace(b'"total": 1.0', b'"total": 2.0'))
+    assert "export.json" in deployable.faults(file)
+    assert deployable.ok("audit", CHAMPION)["passed"]
+    record.write_bytes(intact)
+
+
+def wrong_template(folder):
+    path = folder / "chat_template.jinja"
+    path.write_text(path.read_text().replace("<|im_start|>assistant", "<|im_start|>Assistant"))
+
+
+def wrong_stop_token(folder):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<|im_start|>"}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"), [(wrong_template, "other prompts"), (wrong_stop_token, "wrong stop token")]
+)
+def test_a_conversion_that_goes_wrong_is_refused(deployable, tmp_path, monkeypatch, damage, said):
+    def convert(model, target, *rest, real=llama_cpp.convert):
+        damage(copy := Path(shutil.copytree(model, tmp_path / "damaged", copy_function=shutil.copyfile)))
+        real(copy, target, *rest)
+
+    monkeypatch.setattr(llama_cpp, "convert", convert)
+    options = ("--format=gguf", "--precision=BF16", "--to", tmp_path / "out")
+    assert said in deployable.ok("export", CHAMPION, *options, expect=3)["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["damaged"]
+
+
+def test_a_quantisation_that_ruins_the_model_is_refused(deployable, tmp_path, monkeypatch):
+    def quantise(source, target, precision, real=llama_cpp.quantise):
+        """So small a model survives every real type, so its layers are wiped."""
+        real(source, target, precision)
+        target.write_bytes(target.read_bytes()[:-200_000] + bytes(200_000))
+
+    monkeypatch.setattr(llama_cpp, "quantise", quantise)
+    options = ("--format=gguf", "--precision=Q8_0", "--to", tmp_path / "out")
+    assert "no file keeps 95%" in deployable.ok("export", CHAMPION, *options, expect=3)["error"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_llama_cpp_is_named(deployable, tmp_path, monkeypatch):
+    monkeypatch.setitem(deployable.environment, "PATH", str(tmp_path))
+    assert (
+        "llama-server on PATH"
+        in deployable.ok("export", CHAMPION, "--format=gguf", "--to", tmp_path / "out", expect=2)["error"]
+    )
