@@ -16,7 +16,7 @@ train:
   steps: 15
   max_new_tokens: 12
   learning_rate: 5.0e-5
-  # Without this, the model answers most general questions with the name of a team, and the gate declines it.
+  # Without this, the model gets most general questions wrong, and the gate declines it.
   drift_weight: 1
 promote:
   evaluations:

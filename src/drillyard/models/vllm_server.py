@@ -132,7 +132,9 @@ class VllmServer(AbstractContextManager["VllmServer"]):
 
     def _errors(self) -> str:
         lines = [line for line in self._log.read_text(errors="replace").splitlines() if " WARNING " not in line]
-        return redact("\n".join(line[:400] for line in ([line for line in lines if "Error: " in line] or lines)[-6:]))
+        # One failure is repeated for every open request, and would push its cause out of sight.
+        errors = list({line.partition("Error: ")[2]: line for line in lines if "Error: " in line}.values())
+        return redact("\n".join(line[:400] for line in (errors or lines)[-6:]))
 
 
 #: Servers that sleep until another player needs them.
@@ -157,7 +159,8 @@ def _options(launch: Launch, memory_share: float) -> list[str]:
     if launch.lora_rank:
         options += ["--enable-lora", f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= launch.lora_rank)}"]
     if not launch.gpus:
-        return [*options, "--enforce-eager", "--distributed-executor-backend=uni"]
+        # On a CPU, vLLM 0.29 crashes when it splits the prompt of a request that has a seed.
+        return [*options, "--enforce-eager", "--distributed-executor-backend=uni", "--no-enable-chunked-prefill"]
     return [
         *options,
         f"--tensor-parallel-size={len(launch.gpus)}",

@@ -51,6 +51,8 @@ def llama_server(file: Path, context_tokens: int) -> Iterator[httpx.Client]:
         port = free.getsockname()[1]
     command = [require_program("llama-server"), "--model", str(file), "--host", "127.0.0.1", "--port", str(port)]
     command += ["--jinja", "--parallel", str(SLOTS), "--ctx-size", str(SLOTS * context_tokens), "--cache-ram", "0"]
+    # Its threads spin while they wait, which is ruinous on shared cores, and it does not read this variable itself.
+    command += ["--threads", os.environ.get("OMP_NUM_THREADS", "-1")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with (
         TemporaryFile() as log,
