@@ -111,7 +111,7 @@ class Benchmark:
             actions = {"drillyard serve": self._actions(url)}
         with Vllm(self.scratch / "vllm.log", self.folder, "--served-model-name", name) as server:
             actions["vllm serve"] = self._actions(server.url)
-        with llama_cpp.llama_server(gguf, 1024) as server:
+        with llama_cpp.llama_server(gguf, 512, CLIENTS) as server:
             actions["llama-server"] = self._actions(str(server.base_url))
         for server, taken in actions.items():
             print(f"{server}: {sum(map(str.__eq__, taken, actions['drillyard serve']))} of {len(taken)} as the first")

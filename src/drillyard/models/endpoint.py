@@ -33,7 +33,7 @@ class Endpoint:
     `address` is `URL` or `URL#MODEL`; the URL is an API's root such as `.../v1`, or MLflow's `.../invocations`.
     """
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, connections: int = CONNECTIONS) -> None:
         try:
             parts = urlsplit(address)
         except ValueError as error:
@@ -42,8 +42,9 @@ class Endpoint:
             raise InputError(f"A --policy URL is stored, so it may hold no password or query. Set {KEY_VARIABLE}.")
         self.url = address.partition("#")[0].rstrip("/").removesuffix("/chat/completions")
         self.is_mlflow = self.url.endswith("/invocations")
+        self.connections = connections
         self._session = requests.Session()
-        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=RETRY, pool_maxsize=CONNECTIONS))
+        self._session.mount(f"{parts.scheme}://", HTTPAdapter(max_retries=RETRY, pool_maxsize=connections))
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if self._key:
             self._session.headers["Authorization"] = f"Bearer {self._key}"
@@ -113,7 +114,7 @@ class EndpointPolicy:
         self._grammar = grammar
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
-        with ThreadPoolExecutor(CONNECTIONS) as connections:
+        with ThreadPoolExecutor(self._endpoint.connections) as connections:
             return list(connections.map(self._answer, requests))
 
     def _answer(self, request: Request) -> Answer:

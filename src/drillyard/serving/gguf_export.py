@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import httpx
 
 from drillyard.context.run import Context
+from drillyard.envs import Scenario, Turn
 from drillyard.errors import InputError, RefusalError
 from drillyard.gate.exports import KEPT_LEAD, MORE_INVALID, standing
 from drillyard.lineage.metadata import VersionMetadata
@@ -34,6 +36,8 @@ from drillyard.workspace import Workspace
 PRECISIONS = ("Q4_K_M", "Q5_K_M", "Q8_0")
 #: The longest conversation that is played.
 MOST_CONTEXT = 16_384
+#: From 32 tokens a pass llama.cpp uses BLAS, without which conda-forge's build is several times slower.
+MOST_SLOTS = 64
 #: The scenarios whose prompts are compared token by token.
 PROBES = 4
 
@@ -96,15 +100,30 @@ class GgufExport:
             for trial in self._trials
         ]
 
+    @cached_property
+    def _longest(self) -> int:
+        """The tokens that a conversation gets. Only those of one turn can be measured beforehand."""
+        most = min(self._chat.context_limit or MOST_CONTEXT, MOST_CONTEXT)
+        if any(episode.turns > 1 for episode in self._judged.heldout[MERGED].episodes):
+            return most
+        prompt = max(map(self._chat.prompt_length, self._first_turns(self._heldout)), default=0)
+        # llama.cpp may write tools at greater length.
+        return min(most, 2 * prompt + self._chat.preamble_tokens + self._decoding.max_new_tokens)
+
+    def _first_turns(self, scenarios: Sequence[Scenario]) -> Iterator[Turn]:
+        for played in play(self._context.env, ScriptedPolicy(lambda turn, rng: ""), scenarios, seed=0):
+            yield from [one.turn for one in played.transitions if one.turn.seat == played.scenario.seat][:1]
+
     def _try(self, precision: str, file: Path) -> bool:
         env, seed = self._context.env, self._context.recipe.seed
-        with llama_cpp.llama_server(file, min(self._chat.context_limit or MOST_CONTEXT, MOST_CONTEXT)) as server:
+        slots = min(MOST_SLOTS, 2 * MOST_CONTEXT // self._longest)
+        with llama_cpp.llama_server(file, self._longest, slots) as server:
             properties = server.get("/props").json()
             self._server = f"llama.cpp {properties['build_info']}"
             self._require_stop_token(server, properties["eos_token"])
             self._require_template(server)
             limit = self._chat.preamble_tokens + self._decoding.max_new_tokens
-            policy = _Client(Endpoint(str(server.base_url.join("/v1"))), limit, self._grammar, self._chat)
+            policy = _Client(Endpoint(str(server.base_url.join("/v1")), slots), limit, self._grammar, self._chat)
             with progress(f"play {precision}", len(self._heldout)) as advance:
                 played = play(env, policy, self._heldout, seed=seed, watch=lambda _, ended: advance(ended))
         episodes = [one.result(env.seats[one.scenario.seat]) for one in played]
@@ -127,18 +146,16 @@ class GgufExport:
 
     def _require_template(self, server: httpx.Client) -> None:
         """A model may get by with slightly wrong prompts on the held-out scenarios, and fail on others."""
-        silent = ScriptedPolicy(lambda turn, rng: "")
-        for played in play(self._context.env, silent, self._heldout[:PROBES], seed=0):
-            for turn in [one.turn for one in played.transitions if one.turn.seat == played.scenario.seat][:1]:
-                # llama.cpp writes a list of tools in its own way, and the scores show whether that matters.
-                messages = list(self._chat.for_other_servers(turn).messages)
-                text = server.post("/apply-template", json={"messages": messages}).json().get("prompt", "")
-                served = server.post("/tokenize", json={"content": text, "add_special": True}).json()["tokens"]
-                if tuple(served) != (judged := self._chat.context(messages)):
-                    raise RefusalError(
-                        "llama.cpp builds other prompts than the model was judged on, so nothing was exported. Its "
-                        f"chat template or tokenizer is wrong: {self._difference(served, judged)}"
-                    )
+        for turn in self._first_turns(self._heldout[:PROBES]):
+            # llama.cpp writes a list of tools in its own way, and the scores show whether that matters.
+            messages = list(self._chat.for_other_servers(turn).messages)
+            text = server.post("/apply-template", json={"messages": messages}).json().get("prompt", "")
+            served = server.post("/tokenize", json={"content": text, "add_special": True}).json()["tokens"]
+            if tuple(served) != (judged := self._chat.context(messages)):
+                raise RefusalError(
+                    "llama.cpp builds other prompts than the model was judged on, so nothing was exported. Its "
+                    f"chat template or tokenizer is wrong: {self._difference(served, judged)}"
+                )
 
     def _difference(self, served: Sequence[int], judged: Sequence[int]) -> str:
         pairs = enumerate(zip(served, judged, strict=False))

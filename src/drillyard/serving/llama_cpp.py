@@ -24,7 +24,6 @@ _CONVERTER_PACKAGE = (
 )
 _CONVERTER_PARTS = (CONVERTER, "conversion", "gguf-py")
 START_SECONDS = 600
-SLOTS = 2
 
 
 def require_program(name: str) -> str:
@@ -45,12 +44,12 @@ def quantise(source: Path, target: Path, precision: str) -> None:
 
 
 @contextmanager
-def llama_server(file: Path, context_tokens: int) -> Iterator[httpx.Client]:
-    """A server on loopback, with nothing set that would hide a fault of the file."""
+def llama_server(file: Path, context_tokens: int, slots: int = 1) -> Iterator[httpx.Client]:
+    """A server on loopback for `slots` conversations at once, with nothing set that would hide a fault of the file."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [require_program("llama-server"), "--model", str(file), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--jinja", "--parallel", str(SLOTS), "--ctx-size", str(SLOTS * context_tokens), "--cache-ram", "0"]
+    command += ["--jinja", "--parallel", str(slots), "--ctx-size", str(slots * context_tokens), "--cache-ram", "0"]
     # Its threads spin while they wait, which is ruinous on shared cores, and it does not read this variable itself.
     command += ["--threads", os.environ.get("OMP_NUM_THREADS", "-1")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
