@@ -70,7 +70,7 @@ class Grammars:
         """Whether each of these tokens could have been drawn under the grammar, after those before it."""
         cursor = self.cursor(schema)
         for token in tokens:
-            if not cursor.allowed().bits[token // 8] >> token % 8 & 1:
+            if token not in cursor.allowed():
                 return False
             cursor.consume(token)
         return True

@@ -18,6 +18,9 @@ class Allowed:
     bits: bytes
     count: int
 
+    def __contains__(self, token: int) -> bool:
+        return bool(self.bits[token // 8] >> token % 8 & 1)
+
 
 @dataclass(frozen=True)
 class Cutoff:

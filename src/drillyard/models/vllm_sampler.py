@@ -110,7 +110,7 @@ class VllmSampler(Sampler):
             tokens = [*tokens[:-1], self.stop_ids[0]]
         while not draft.done and len(draft.tokens) < len(tokens):
             token = tokens[len(draft.tokens)]
-            if draft.allowed and not draft.allowed.bits[token // 8] >> token % 8 & 1:
+            if draft.allowed and token not in draft.allowed:
                 break
             draft.write(token)
         if draft.tokens[: len(tokens)] != list(tokens):

@@ -99,8 +99,9 @@ class Completion:
         async with aclosing(self._progress()) as progress:
             async for _ in progress:
                 # Whether an answer is a call shows only at its end.
-                if not self._question.tools and any(len(text) > len(sent[k]) for k, text in self._settled().items()):
-                    yield chunk(self._settled())
+                settled = {} if self._question.tools else self._settled()
+                if any(len(text) > len(sent[key]) for key, text in settled.items()):
+                    yield chunk(settled)
         reply = self._reply()
         [choice] = reply["choices"]
         yield (last := chunk(choice["message"], choice["finish_reason"]))
