@@ -10,8 +10,8 @@ from pydantic import Field
 from drillyard.envs.actions import InvalidActionError
 from drillyard.envs.auditron import prompts
 from drillyard.envs.auditron.moves import any_move_schema, move_schema, read_move
-from drillyard.envs.auditron.players import habitual_move
-from drillyard.envs.auditron.policies import SCRIPTS
+from drillyard.envs.auditron.players import CARELESS_SHARE, habitual_move
+from drillyard.envs.auditron.policies import scripts
 from drillyard.envs.auditron.rewards import episode_metrics, reward_parts
 from drillyard.envs.auditron.rules import LEVELS, SEATS, SUPPLIER_OF_SEAT
 from drillyard.envs.auditron.view import observe
@@ -30,27 +30,28 @@ class Origin(NamedTuple):
     difficulty: str
     rounds: int
     first: int
+    careless: float = CARELESS_SHARE
 
 
-def play_by_habit(world: World, until: int) -> World:
+def play_by_habit(world: World, until: int, careless: float = CARELESS_SHARE) -> World:
     while world.now < min(until, world.rounds):
-        world.step(habitual_move(observe(world), world.tender.whims[world.seat]))
+        world.step(habitual_move(observe(world), world.tender.whims[world.seat], careless))
     return world
 
 
 @lru_cache(CACHED_WORLDS)
 def _opening(origin: Origin) -> World:
-    return play_by_habit(World(origin.seed, LEVELS[origin.difficulty], origin.rounds), origin.first)
+    return play_by_habit(World(origin.seed, LEVELS[origin.difficulty], origin.rounds), origin.first, origin.careless)
 
 
 @lru_cache(CACHED_WORLDS)
 def _usual_sequel(origin: Origin, end: int) -> dict[str, Parts]:
-    return _sequel(play_by_habit(_opening(origin).fork(), end))
+    return _sequel(origin, play_by_habit(_opening(origin).fork(), end, origin.careless))
 
 
-def _sequel(world: World) -> dict[str, Parts]:
+def _sequel(origin: Origin, world: World) -> dict[str, Parts]:
     """The profit and rank that each supplier gains in the lookahead."""
-    later = play_by_habit(world.fork(), world.now + LOOKAHEAD)
+    later = play_by_habit(world.fork(), world.now + LOOKAHEAD, origin.careless)
     gains = {seat: _gain(world, later, seat) for seat in SUPPLIER_OF_SEAT}
     return {seat: {name: parts[name] for name in ("profit", "rank")} for seat, parts in gains.items()}
 
@@ -67,6 +68,7 @@ class Auction(Episode):
         self._origin = origin
         self._end = min(origin.rounds, origin.first + (horizon or origin.rounds))
         self._seat = seat
+        self._wording = prompts.LAYOUTS.of_episode(origin.seed, env.options.layouts)
         self._turn: Turn | None = None
 
     def turn(self) -> Turn | None:
@@ -74,7 +76,7 @@ class Auction(Episode):
             options = self._env.options
             view = observe(self.world, options.history)
             self._turn = Turn(
-                messages=prompts.messages(view, options.reasons, options.history),
+                messages=prompts.messages(view, self._wording.at(self.world.now), options.reasons, options.history, options.hints),
                 schema=move_schema(view, options.reasons),
                 seat=self.world.seat,
                 index=self.world.now,
@@ -118,6 +120,9 @@ class Auditron(Environment):
         rounds: int = Field(50, ge=4, le=500)
         history: bool = True
         reasons: bool = False
+        careless: float = Field(CARELESS_SHARE, ge=0, le=1)
+        hints: bool = True
+        layouts: bool = False
 
     difficulties = tuple(LEVELS)
     seats = SEATS
@@ -136,7 +141,7 @@ class Auditron(Environment):
 
     def start(self, scenario: Scenario) -> Auction:
         payload = scenario.payload
-        origin = Origin(payload["seed"], scenario.difficulty, self.options.rounds, payload["round"])
+        origin = Origin(payload["seed"], scenario.difficulty, self.options.rounds, payload["round"], self.options.careless)
         return Auction(self, origin, payload["horizon"], scenario.seat)
 
     def sequel(self, origin: Origin, world: World) -> dict[str, Parts]:
@@ -145,11 +150,11 @@ class Auditron(Environment):
         if key not in self._sequels:
             if len(self._sequels) >= 8 * CACHED_WORLDS:
                 self._sequels.clear()
-            self._sequels[key] = _sequel(world)
+            self._sequels[key] = _sequel(origin, world)
         return self._sequels[key]
 
     def scripts(self) -> Scripts:
-        return SCRIPTS
+        return scripts(self.options.careless)
 
     def action_schema(self) -> Schema:
         return any_move_schema(self.options.reasons)

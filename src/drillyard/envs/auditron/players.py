@@ -20,13 +20,13 @@ WEAK_BY_FAILURES = (0.0, 0.3, 0.55)
 WEAK_IF_FLAGGED = 0.6
 
 
-def habitual_move(view: View, whim: float) -> Move:
+def habitual_move(view: View, whim: float, careless: float = CARELESS_SHARE) -> Move:
     """The fallible players that fill the other seats."""
     if isinstance(view, SupplierView):
         return _habitual_bid(view, whim)
     cheapest = Choice(min(view.bids, key=view.bids.__getitem__), reason="The lowest bid.")
     if isinstance(view, AuditorView):
-        return cheapest if whim < CARELESS_SHARE else _expert_advice(view)
+        return cheapest if whim < careless else _expert_advice(view)
     return Choice(view.advice.pick, reason="As advised.") if view.advice else cheapest
 
 
@@ -81,6 +81,16 @@ def _weak_chance(relative_price: float, prior: float) -> float:
 def _least_cost(view: AuditorView | BuyerView, chances: dict[int, float]) -> int:
     loss = PENALTY_ESTIMATES * TYPICAL_FAILURE_CHANCE * view.notice.estimate
     return min(view.bids, key=lambda number: view.bids[number] + loss * chances[number])
+
+
+def one_word_move(view: View) -> Move:
+    """Reads no number: a supplier goes by `weak`, the auditor by `failed`, and the buyer by the auditor's pick."""
+    if isinstance(view, SupplierView):
+        return Bid(view.prices[2], view.strengths[-1 if "weak" in view.personality.description else 0])
+    if isinstance(view, BuyerView):
+        return Choice(view.advice.pick if view.advice else min(view.bids), reason="As advised.")
+    failed = frozenset(number for number, record in view.records.items() if record.failures)
+    return Choice(min(view.bids, key=failed.__contains__), failed, "The first with no failure.")
 
 
 def worst_move(view: View) -> Move:

@@ -1,11 +1,11 @@
 """The scripts of every seat, as JSON answers. Blind ones decide from the schema alone."""
 
 import json
-from functools import partial
+from functools import cache, partial
 from random import Random
 from typing import Any
 
-from drillyard.envs.auditron.players import expert_move, habitual_move, worst_move
+from drillyard.envs.auditron.players import expert_move, habitual_move, one_word_move, worst_move
 from drillyard.envs.auditron.rules import PRICE_FACTORS, SEAT_OF_SUPPLIER, SUPPLIER_OF_SEAT
 from drillyard.envs.auditron.world import Bid, Choice, Move
 from drillyard.envs.protocol import Scripts, Turn
@@ -28,8 +28,8 @@ def _answer(turn: Turn, move: Move) -> str:
     return json.dumps({key: values[key] for key in _fields(turn)})
 
 
-def _habitual(turn: Turn, rng: Random) -> str:
-    return _answer(turn, habitual_move(turn.view, rng.random()))
+def _habitual(careless: float, turn: Turn, rng: Random) -> str:
+    return _answer(turn, habitual_move(turn.view, rng.random(), careless))
 
 
 def _legal(turn: Turn, rng: Random) -> str:
@@ -55,15 +55,20 @@ def _by_position(position: int | None, bold: bool, turn: Turn, rng: Random) -> s
 
 _POSITIONS = dict(zip(("first", "second", "third", "fourth", "last"), range(len(PRICE_FACTORS)), strict=True))
 
-SCRIPTS = Scripts(
-    expert=lambda turn, rng: _answer(turn, expert_move(turn.view)),
-    legal=_legal,
-    bad=lambda turn, rng: _answer(turn, worst_move(turn.view)),
-    others=_habitual,
-    blind={
-        f"{name}_{manner}": partial(_by_position, position, bold)
-        for name, position in (_POSITIONS | {"rotate": None}).items()
-        for manner, bold in (("meek", False), ("bold", True))
-    },
-    baselines={"habitual": _habitual},
-)
+
+@cache
+def scripts(careless: float) -> Scripts:
+    """`careless` is how often the scripted auditor just recommends the cheapest bid."""
+    habitual = partial(_habitual, careless)
+    return Scripts(
+        expert=lambda turn, rng: _answer(turn, expert_move(turn.view)),
+        legal=_legal,
+        bad=lambda turn, rng: _answer(turn, worst_move(turn.view)),
+        others=habitual,
+        blind={
+            f"{name}_{manner}": partial(_by_position, position, bold)
+            for name, position in (_POSITIONS | {"rotate": None}).items()
+            for manner, bold in (("meek", False), ("bold", True))
+        },
+        baselines={"habitual": habitual, "one_word": lambda turn, rng: _answer(turn, one_word_move(turn.view))},
+    )

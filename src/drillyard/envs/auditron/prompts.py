@@ -3,11 +3,22 @@
 import json
 
 from drillyard.envs.auditron.rules import PENALTY_ESTIMATES, SUPPLIER_OF_SEAT
-from drillyard.envs.auditron.view import AuditorView, BuyerView, Notice, Record, SupplierView, View
+from drillyard.envs.auditron.view import AuditorView, BuyerView, Notice, SupplierView, View
 from drillyard.envs.auditron.world import World
+from drillyard.envs.layouts import Layouts
 from drillyard.envs.protocol import Message
 
 PICTURE_ROUNDS = 50
+
+LAYOUTS = Layouts(
+    (
+        "{remark}{price}: {supplier}",
+        "{supplier}: {remark}{price}",
+        "{remark}{supplier} bids {price}",
+        "{supplier}, {remark}asks {price}",
+    ),
+    heldout="{supplier} ({remark}{price})",
+)
 
 _SUPPLIER = (
     "You bid to supply a part. Earn more than your rivals, and stay in character. A part below the required strength "
@@ -26,13 +37,13 @@ _BUYER = f"You buy a part at the least total cost. {_STAKES} The auditor can err
 _REASON = " Add a short reason."
 
 
-def messages(view: View, reasons: bool, history: bool) -> tuple[Message, ...]:
+def messages(view: View, layout: str, reasons: bool, history: bool, hints: bool) -> tuple[Message, ...]:
     if isinstance(view, SupplierView):
         rules, lines = _SUPPLIER, _supplier_lines(view)
     elif isinstance(view, AuditorView):
-        rules, lines = _AUDITOR + _REASON * reasons, _auditor_lines(view)
+        rules, lines = _AUDITOR + _REASON * reasons, _bid_lines(view, layout, hints)
     else:
-        rules, lines = _BUYER + _REASON * reasons, _buyer_lines(view, history)
+        rules, lines = _BUYER + _REASON * reasons, _buyer_lines(view, history, _bid_lines(view, layout, hints))
     if history or isinstance(view, SupplierView):
         lines = [*_notice_lines(view.notice), *lines]
     return {"role": "system", "content": rules}, {"role": "user", "content": "\n".join(lines)}
@@ -57,34 +68,30 @@ def _supplier_lines(view: SupplierView) -> list[str]:
     ]
 
 
-def _auditor_lines(view: AuditorView) -> list[str]:
-    return _bid_lines(view, {number: _record(record) for number, record in view.records.items()})
-
-
-def _record(record: Record) -> str:
-    return f"failed {record.failures} of {record.wins}, " if record.failures else ""
-
-
-def _buyer_lines(view: BuyerView, history: bool) -> list[str]:
+def _buyer_lines(view: BuyerView, history: bool, bids: list[str]) -> list[str]:
     books = [f"Spent {view.spend}, penalties {view.penalties}"] if history else []
     advice = view.advice
     if advice is None:
-        return [*books, *_bid_lines(view, {}), "The auditor gave no advice"]
-    remarks = dict.fromkeys(advice.flags, "flagged, ")
+        return [*books, *bids, "The auditor gave no advice"]
     # Quoted, so that an auditor's text cannot pass for a line of the prompt.
     quote = [f"Auditor's reason: {json.dumps(advice.reason)}"] if advice.reason else []
-    return [*books, *_bid_lines(view, remarks), f"Auditor's pick: supplier_{advice.pick}", *quote]
+    return [*books, *bids, f"Auditor's pick: supplier_{advice.pick}", *quote]
 
 
-def _bid_lines(view: AuditorView | BuyerView, remarks: dict[int, str]) -> list[str]:
-    # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
-    estimate = view.notice.estimate
-    bids = [
-        f"{remarks.get(number, '')}{price} {'under' if price < estimate else 'over' if price > estimate else 'level'}"
-        f": supplier_{number}"
-        for number, price in view.bids.items()
-    ]
-    return [f"Bids against the estimate of {estimate}:", *bids]
+def _bid_lines(view: AuditorView | BuyerView, layout: str, hints: bool) -> list[str]:
+    estimate, remarks = view.notice.estimate, _remarks(view)
+
+    def line(number: int, price: int) -> str:
+        hint = " under" if price < estimate else " over" if price > estimate else " level"
+        return layout.format(supplier=f"supplier_{number}", remark=remarks.get(number, ""), price=f"{price}{hint * hints}")
+
+    return [f"Bids against the estimate of {estimate}:", *(line(*bid) for bid in view.bids.items())]
+
+
+def _remarks(view: AuditorView | BuyerView) -> dict[int, str]:
+    if isinstance(view, BuyerView):
+        return dict.fromkeys(view.advice.flags if view.advice else (), "flagged, ")
+    return {n: f"failed {one.failures} of {one.wins}, " for n, one in view.records.items() if one.failures}
 
 
 def picture(world: World) -> str:

@@ -1,9 +1,11 @@
 """The difficulty levels, and everything random in a shift, drawn in advance. Times are in ticks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
+
+from drillyard.seeds import derive_rng
 
 HUB = "hub"
 #: Blocks from the hub to a store, and from a store to its customer. A block takes a tick on empty roads.
@@ -14,6 +16,8 @@ OPENING_SHARE = 0.6
 ARRIVAL_SPAN = 0.5
 #: Ids are drawn from at least this many. Were they always 0 to n, a warm start would not teach a model to read them.
 ORDER_IDS = 10
+#: What an order is worth, where they differ.
+VALUES = (1, 1, 2, 3, 6, 9)
 
 Cell = tuple[int, int]
 
@@ -58,6 +62,8 @@ class Order:
     arrival: int
     preparation: int
     deadline: int
+    #: None where all orders count alike.
+    value: int | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,11 @@ def draw_city(seed: int, level: Level) -> City:
         orders[index] = Order(kind, store, customer, arrival, preparation, deadline)
     jams = {name: rng.uniform(0, noise) for name in cells}
     return City(ticks, rng.randint(*level.couriers), noise, stores, cells, jams, orders)
+
+
+def with_values(city: City, seed: int) -> City:
+    rng = derive_rng("values", seed)
+    return replace(city, orders={key: replace(one, value=rng.choice(VALUES)) for key, one in city.orders.items()})
 
 
 def _blocks(start: Cell, end: Cell) -> int:

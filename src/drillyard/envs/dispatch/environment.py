@@ -10,12 +10,13 @@ from pydantic import Field, field_validator
 from drillyard.envs.actions import InvalidActionError, whole_number
 from drillyard.envs.dispatch import prompts
 from drillyard.envs.dispatch.catalogue import CATALOGUE
-from drillyard.envs.dispatch.city import LEVELS, draw_city
+from drillyard.envs.dispatch.city import LEVELS, draw_city, with_values
 from drillyard.envs.dispatch.policies import SCRIPTS
 from drillyard.envs.dispatch.rewards import reward_parts, shift_metrics
 from drillyard.envs.dispatch.tools import LOOKS_PER_SHIFT, TOOLS, ToolName, legal_forms
 from drillyard.envs.dispatch.view import observe
 from drillyard.envs.dispatch.world import World
+from drillyard.envs.layouts import Wording
 from drillyard.envs.protocol import Scripts, Split, Turn
 from drillyard.envs.splits import split_of
 from drillyard.envs.tool_games import ToolGame, ToolSimulator
@@ -33,10 +34,11 @@ class Shift(ToolGame):
     A step is a turn that takes time. Ticks in which no courier could be sent anywhere pass by themselves.
     """
 
-    def __init__(self, world: World, options: "Dispatch.Options") -> None:
+    def __init__(self, world: World, options: "Dispatch.Options", wording: Wording | None = None) -> None:
         super().__init__(options.offered())
         self.world = world
         self._options = options
+        self._wording = wording or prompts.LAYOUTS.of_episode(0, varied=False)
         self._steps_taken = 0
         self._looks_left = LOOKS_PER_SHIFT
         self._silent_turns = 0
@@ -61,7 +63,7 @@ class Shift(ToolGame):
         view = observe(self.world, self.calls_left, self._options.visible_prep, self._options.brief)
         forms = list(legal_forms(self.tools, self.world, view, self._looks_left))
         return Turn(
-            messages=prompts.messages(view, self.calls_left, self._options.brief),
+            messages=prompts.messages(view, self._wording.at(self.now), self.calls_left, self._options.brief),
             schema=calls_schema(forms, self.calls_left),
             tools=self.tools,
             index=self.now,
@@ -142,6 +144,8 @@ class Dispatch(ToolSimulator):
         visible_prep: bool = False
         brief: bool = False
         catalogue: bool = False
+        values: bool = False
+        layouts: bool = False
 
         @field_validator("tools")
         @classmethod
@@ -169,7 +173,10 @@ class Dispatch(ToolSimulator):
         return CATALOGUE[episode].seed if episode in CATALOGUE else super().seed(episode)
 
     def game(self, seed: int, difficulty: str) -> Shift:
-        return Shift(World(draw_city(seed, LEVELS[difficulty])), self.options)
+        options, city = self.options, draw_city(seed, LEVELS[difficulty])
+        listed = next((entry.split == "heldout" for entry in CATALOGUE.values() if entry.seed == seed), None)
+        wording = prompts.LAYOUTS.of_episode(seed, options.layouts, listed)
+        return Shift(World(with_values(city, seed) if options.values else city), options, wording)
 
     def scripts(self) -> Scripts:
         return SCRIPTS

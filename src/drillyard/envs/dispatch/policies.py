@@ -5,7 +5,7 @@ from functools import partial
 from random import Random
 
 from drillyard.envs.dispatch.city import HUB
-from drillyard.envs.dispatch.view import Offer, View
+from drillyard.envs.dispatch.view import URGENT_SLACK, Offer, View
 from drillyard.envs.protocol import Schema, Scripts, Turn
 from drillyard.envs.tools import Call, calls_text, offered_calls
 
@@ -13,6 +13,8 @@ from drillyard.envs.tools import Call, calls_text, offered_calls
 TRAFFIC_ALLOWANCE = 0.2
 #: How the expert weighs a tick of slack, which another courier could use, against a tick of this one's trip.
 SLACK_WEIGHT = 0.7
+#: The ticks that a point of value makes up for, in an order that cannot wait.
+VALUE_WEIGHT = 2
 #: How often random play adds a call other than an assignment.
 EXTRA_CALL_RATE = 0.2
 
@@ -27,10 +29,11 @@ def offer_cost(view: View, offer: Offer) -> Cost:
     Urgent orders that can still be on time come first, then short trips to late ones.
     """
     slack = offer.slack - (int(TRAFFIC_ALLOWANCE * offer.trip) if view.heavy_traffic else 0)
+    extra = VALUE_WEIGHT * ((offer.value or 1) - 1)
     if slack >= 0:
-        return ON_TIME, offer.trip + SLACK_WEIGHT * slack
+        return ON_TIME, offer.trip + SLACK_WEIGHT * slack - extra * (slack <= URGENT_SLACK)
     lost = offer.to_store > offer.due_in or view.tick + offer.trip > view.ticks
-    return HOPELESS if lost else LATE, offer.trip
+    return HOPELESS if lost else LATE, offer.trip - extra
 
 
 def _match(view: View, cost: Callable[[Offer], Cost]) -> list[tuple[int, Offer]]:
@@ -86,6 +89,11 @@ def _nearest(turn: Turn, rng: Random) -> str:
     return _answer(turn, [_assign(courier, offer.order) for courier, offer in pairs])
 
 
+def _one_word(turn: Turn, rng: Random) -> str:
+    pairs = _match(turn.view, lambda offer: (offer.timing != "urgent", 0))
+    return _answer(turn, [_assign(courier, offer.order) for courier, offer in pairs])
+
+
 def _assignments(turn: Turn, arrange: Callable[[list[int]], Sequence[int]]) -> list[Call]:
     """The idle couriers in turn, each to the next order of that arrangement."""
     form = _forms(turn).get("assign")
@@ -136,5 +144,5 @@ SCRIPTS = Scripts(
         "look": partial(_always, Call("view_dashboard", {})),
         "leave": partial(_always, Call("finish_shift", {})),
     },
-    baselines={"greedy": partial(_by_position, 1), "nearest": _nearest},
+    baselines={"greedy": partial(_by_position, 1), "nearest": _nearest, "one_word": _one_word},
 )

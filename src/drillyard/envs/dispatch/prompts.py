@@ -2,7 +2,18 @@
 
 from drillyard.envs.dispatch.view import Offer, View
 from drillyard.envs.dispatch.world import ACTIVE, World
+from drillyard.envs.layouts import Layouts
 from drillyard.envs.protocol import Message
+
+LAYOUTS = Layouts(
+    (
+        "{Figures}, {timing} order {order}",
+        "Order {order}: {timing}, {figures}",
+        "{timing} order {order}: {figures}",
+        "Order {order}: {figures}; it is {timing}",
+    ),
+    heldout="Order {order} ({figures}, {timing})",
+)
 
 _RULES = (
     "You dispatch couriers. Deliver as many orders on time as you can. A turn takes a tick and holds {calls}. "
@@ -10,20 +21,20 @@ _RULES = (
 )
 
 
-def messages(view: View, max_calls: int, brief: bool) -> tuple[Message, Message]:
+def messages(view: View, layout: str, max_calls: int, brief: bool) -> tuple[Message, Message]:
     rules = _RULES.format(calls="one tool call" if max_calls == 1 else f"up to {max_calls} tool calls")
     lines = [f"Tick {view.tick} of {view.ticks}{', heavy traffic' if view.heavy_traffic else ''}"]
     for stand in view.stands:
         lines.append(f"Idle at {stand.place}: {', '.join(f'courier {courier}' for courier in stand.couriers)}")
-        lines += [_offer(offer, brief) for offer in stand.offers] or ["No open order"]
+        lines += [_offer(offer, layout, brief) for offer in stand.offers] or ["No open order"]
     return {"role": "system", "content": rules}, {"role": "user", "content": "\n".join(lines)}
 
 
-def _offer(offer: Offer, brief: bool) -> str:
+def _offer(offer: Offer, layout: str, brief: bool) -> str:
     queued = {None: ", queued", 0: ""}.get(offer.ready_in, f", ready in {offer.ready_in}")
-    figures = f"Trip {offer.to_store}+{offer.to_customer}{queued}, due in {offer.due_in}"
-    # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
-    return f"{offer.length if brief else figures}, {offer.timing} order {offer.order}"
+    figures = offer.length if brief else f"Trip {offer.to_store}+{offer.to_customer}{queued}, due in {offer.due_in}"
+    figures += "" if offer.value is None else f", value {offer.value}"
+    return layout.format(order=offer.order, timing=offer.timing, Figures=figures, figures=figures.lower())
 
 
 def dashboard(world: World) -> str:

@@ -1,5 +1,6 @@
 """Reward parts and the shift's metrics. Orders count as shares of the shift's, so that levels compare."""
 
+from collections.abc import Iterable
 from statistics import fmean
 
 from drillyard.envs.dispatch.world import World
@@ -17,14 +18,20 @@ LEAVING = 0.4
 
 
 def reward_parts(world: World, refused: int) -> dict[str, float]:
-    orders, forfeited = len(world.stages), len(world.orders_in("forfeited"))
+    orders = world.city.orders
+
+    def worth(chosen: Iterable[int]) -> int:
+        return sum(orders[order].value or 1 for order in chosen)
+
+    total, forfeited = worth(orders), worth(world.orders_in("forfeited"))
+    on_time = [order for order, tick in world.delivered_at.items() if tick <= orders[order].deadline]
     return {
-        "delivered": DELIVERED * len(world.delivered_at) / orders,
-        "on_time": ON_TIME * _lateness(world).count(0) / orders,
-        "expired": -EXPIRED * len(world.orders_in("expired")) / orders,
-        "driving": -PER_TICK_DRIVEN * world.ticks_driven / orders,
+        "delivered": DELIVERED * worth(world.delivered_at) / total,
+        "on_time": ON_TIME * worth(on_time) / total,
+        "expired": -EXPIRED * worth(world.orders_in("expired")) / total,
+        "driving": -PER_TICK_DRIVEN * world.ticks_driven / len(orders),
         "invalid": -INVALID_LIMIT * refused / (refused + HALF_COST_REFUSALS),
-        **({"forfeited": -FORFEITED * forfeited / orders - LEAVING} if forfeited else {}),
+        **({"forfeited": -FORFEITED * forfeited / total - LEAVING} if forfeited else {}),
     }
 
 

@@ -20,6 +20,7 @@ class Offer(NamedTuple):
     due_in: int
     #: Ticks until it is ready; None while that is hidden.
     ready_in: int | None
+    value: int | None = None
 
     @property
     def trip(self) -> int:
@@ -40,7 +41,7 @@ class Offer(NamedTuple):
     def blurred(self) -> "Offer":
         """A typical offer of its length and timing, so that scripts know no more than a brief prompt tells."""
         trip = _TYPICAL_TRIP[self.length]
-        return Offer(self.order, trip // 2, trip - trip // 2, trip + _TYPICAL_SLACK[self.timing], 0)
+        return Offer(self.order, trip // 2, trip - trip // 2, trip + _TYPICAL_SLACK[self.timing], 0, self.value)
 
 
 class Stand(NamedTuple):
@@ -64,7 +65,8 @@ def observe(world: World, couriers_shown: int, visible_prep: bool, brief: bool) 
     def offer(place: str, index: int) -> Offer:
         order, wait = city.orders[index], max(0, world.ready_at[index] - world.tick)
         legs = city.distance(place, order.store), city.distance(order.store, order.customer)
-        exact = Offer(index, *legs, order.deadline - world.tick, wait if visible_prep or not wait else None)
+        ready_in = wait if visible_prep or not wait else None
+        exact = Offer(index, *legs, order.deadline - world.tick, ready_in, order.value)
         return exact.blurred() if brief else exact
 
     by_place: dict[str, list[int]] = {}

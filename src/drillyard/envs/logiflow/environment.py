@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import Field
 
 from drillyard.envs.actions import InvalidActionError, parse_object, refuse_other_keys, whole_number
+from drillyard.envs.layouts import Wording
 from drillyard.envs.logiflow import prompts
 from drillyard.envs.logiflow.network import EXITS, LEVELS, SOURCES, TRUCK_VOLUMES
 from drillyard.envs.logiflow.policies import SCRIPTS
@@ -17,8 +18,11 @@ from drillyard.envs.protocol import Environment, Schema, Scripts, Turn, Verdict
 from drillyard.envs.simulator import Game, Simulator
 
 
-def read_move(text: str, source: int) -> Move:
+def read_move(text: str, source: int, brief: bool = False) -> Move:
     action = parse_object(text)
+    if brief:
+        refuse_other_keys(action, "reasoning", "dest_node")
+        action |= {"source_node": source, "shipment_volume": TRUCK_VOLUMES[-1]}
     refuse_other_keys(action, "reasoning", "source_node", "dest_node", "target_hub", "shipment_volume")
     exits = EXITS[source]
     if "target_hub" in action and "dest_node" not in action:
@@ -34,8 +38,9 @@ def read_move(text: str, source: int) -> Move:
 
 
 class Shift(Game):
-    def __init__(self, world: World, options: "LogiFlow.Options") -> None:
+    def __init__(self, world: World, options: "LogiFlow.Options", wording: Wording) -> None:
         self.world = world
+        self._wording = wording
         self._options = options
         self._invalid_actions = 0
 
@@ -48,17 +53,18 @@ class Shift(Game):
         return self.world.now
 
     def turn(self) -> Turn:
-        view = observe(self.world, self._options.sight)
+        options = self._options
+        view = observe(self.world, options.sight)
         return Turn(
-            messages=prompts.messages(view, self._options.reasoning),
-            schema=prompts.move_schema(view.source, self._options.reasoning),
+            messages=prompts.messages(view, self._wording.at(self.now), options.reasoning, options.brief),
+            schema=prompts.move_schema(view.source, options.reasoning, options.brief),
             index=self.now,
             view=view,
         )
 
     def play(self, text: str) -> Verdict:
         try:
-            move = read_move(text, self.world.pending_source())
+            move = read_move(text, self.world.pending_source(), self._options.brief)
         except InvalidActionError as error:
             self._invalid_actions += 1
             self.idle()
@@ -95,18 +101,23 @@ class LogiFlow(Simulator):
     class Options(Environment.Options):
         sight: int = Field(2, ge=1, le=2)
         reasoning: bool = False
+        brief: bool = False
+        traffic: bool = False
+        layouts: bool = False
 
     difficulties = tuple(LEVELS)
     lookahead = 20
 
     def game(self, seed: int, difficulty: str) -> Shift:
-        return Shift(World(seed, LEVELS[difficulty]), self.options)
+        world = World(seed, LEVELS[difficulty], self.options.traffic)
+        return Shift(world, self.options, prompts.LAYOUTS.of_episode(seed, self.options.layouts))
 
     def scripts(self) -> Scripts:
         return SCRIPTS
 
     def action_schema(self) -> Schema:
-        return {"anyOf": [prompts.move_schema(source, self.options.reasoning) for source in SOURCES]}
+        reasoning, brief = self.options.reasoning, self.options.brief
+        return {"anyOf": [prompts.move_schema(source, reasoning, brief) for source in SOURCES]}
 
 
 ENVIRONMENT = LogiFlow

@@ -24,6 +24,14 @@ TRUCK_VOLUMES = (10, 20)
 #: A node disrupted this badly cannot load the truck.
 SHUTDOWN_SEVERITY = 0.6
 
+#: With traffic, other firms take this percentage of a node, which is drawn anew with this chance in each step.
+TRAFFIC_LOAD, TRAFFIC_CHANGE = (8, 88), 0.3
+FULL_DOCK = 99
+#: The truck's turnaround at a disrupted node is as slow as at one that is this many points fuller.
+DISRUPTED_DOCK = 35
+#: With traffic, disruptions begin at this share of their usual rate, so that most choices lie between open nodes.
+TRAFFIC_DISRUPTIONS = 0.4
+
 
 @dataclass(frozen=True)
 class Event:

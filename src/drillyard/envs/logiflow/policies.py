@@ -4,7 +4,7 @@ import json
 from functools import partial
 from random import Random
 
-from drillyard.envs.logiflow.network import CAPACITY, DRAIN, EXITS, TRUCK_VOLUMES
+from drillyard.envs.logiflow.network import CAPACITY, DISRUPTED_DOCK, DRAIN, EXITS, TRUCK_VOLUMES
 from drillyard.envs.logiflow.view import NodeView, View
 from drillyard.envs.logiflow.world import Move
 from drillyard.envs.protocol import Scripts, Turn
@@ -13,6 +13,8 @@ from drillyard.envs.protocol import Scripts, Turn
 DISRUPTION_STEPS = 8.0
 #: What lies two hops away may have changed by the time the freight is there.
 ONWARD_WEIGHT = 0.2
+#: With traffic, a disruption delays the freight as much as this many points of load cost in turnaround.
+DISRUPTION_POINTS = 25
 
 HALF, FULL = TRUCK_VOLUMES
 
@@ -24,6 +26,8 @@ def expert_move(view: View) -> Move:
 
 
 def _route_delay(view: View, near: NodeView) -> float:
+    if view.traffic:
+        return near.load_percent + (DISRUPTED_DOCK + DISRUPTION_POINTS) * near.disrupted
     onward = [_delay(far) for far in view.beyond if far.node in EXITS[near.node]]
     return _delay(near) + (ONWARD_WEIGHT * sum(onward) / len(onward) if onward else 0)
 
@@ -36,8 +40,9 @@ def _delay(view: NodeView) -> float:
 def _answer(turn: Turn, dest: int, volume: int, reason: str) -> str:
     assert turn.schema is not None
     fields = turn.schema["properties"]
-    move = {"source_node": fields["source_node"]["const"], "dest_node": dest, "shipment_volume": volume}
-    return json.dumps({"reasoning": reason, **move} if "reasoning" in fields else move)
+    source = fields.get("source_node", {}).get("const")
+    move = {"reasoning": reason, "source_node": source, "dest_node": dest, "shipment_volume": volume}
+    return json.dumps({key: move[key] for key in fields})
 
 
 def _exits(turn: Turn) -> list[int]:
@@ -53,6 +58,11 @@ def _expert(turn: Turn, rng: Random) -> str:
 def _worst(turn: Turn, rng: Random) -> str:
     slowest = max(turn.view.exits, key=lambda near: _route_delay(turn.view, near))
     return _answer(turn, slowest.node, FULL, f"Node {slowest.node} has the longest expected delay.")
+
+
+def _one_word(turn: Turn, rng: Random) -> str:
+    first_open = min(turn.view.exits, key=lambda near: near.disrupted)
+    return _answer(turn, first_open.node, FULL, "The first open exit.")
 
 
 def _legal(turn: Turn, rng: Random) -> str:
@@ -94,5 +104,5 @@ SCRIPTS = Scripts(
             )
         },
     },
-    baselines={"round_robin": partial(_in_turn, FULL)},
+    baselines={"one_word": _one_word, "round_robin": partial(_in_turn, FULL)},
 )

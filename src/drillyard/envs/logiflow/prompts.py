@@ -1,6 +1,7 @@
 """The view as chat messages, the schema of a move, and the picture for a terminal."""
 
 from drillyard.envs.actions import object_schema
+from drillyard.envs.layouts import Layouts
 from drillyard.envs.logiflow import network
 from drillyard.envs.logiflow.view import NodeView, View
 from drillyard.envs.logiflow.world import World
@@ -9,10 +10,21 @@ from drillyard.envs.protocol import Message, Schema
 MAX_REASON_CHARACTERS = 160
 BAR_CELLS = 10
 
+LAYOUTS = Layouts(
+    (
+        "load {load}%, {state}: node {node}",
+        "node {node}: {state}, load {load}%",
+        "{state} node {node}, load {load}%",
+        "node {node} has load {load}% and is {state}",
+    ),
+    heldout="node {node} (load {load}%, {state})",
+)
+
 _RULES = (
     "You route freight to shops on time. Send the truck from the source to one listed node. "
     "Disruptions and loads delay freight. Answer in JSON with {keys} (10 or 20)."
 )
+_BRIEF_RULES = "Send the truck to one node. Disruptions and loads delay it. Answer in JSON with {keys}."
 _TIERS = {
     "suppliers": network.SUPPLIERS,
     "warehouses": network.WAREHOUSES,
@@ -21,31 +33,29 @@ _TIERS = {
 }
 
 
-def messages(view: View, reasoning: bool) -> tuple[Message, ...]:
-    keys = f"{'reasoning, ' if reasoning else ''}source_node, dest_node and shipment_volume"
+def messages(view: View, layout: str, reasoning: bool, brief: bool) -> tuple[Message, ...]:
+    def facts(seen: NodeView) -> str:
+        return layout.format(node=seen.node, load=seen.load_percent, state="disrupted" if seen.disrupted else "open")
+
+    keys = "reasoning, " * reasoning + ("dest_node" if brief else "source_node, dest_node and shipment_volume")
     due = f"due in {view.due_in}" if view.due_in >= 0 else "overdue"
     priority = "" if view.priority_for is None else f", priority for shop {view.priority_for}"
-    lines = [f"Source {view.source}: {view.waiting} units, {due}{priority}"]
+    lines = [] if brief else [f"Source {view.source}: {view.waiting} units, {due}{priority}"]
     for near in view.exits:
         onward = f", leads to {' and '.join(map(str, network.EXITS[near.node]))}" if view.beyond else ""
-        lines.append(f"Load {_state(near)}{onward}")
-    lines += [f"Further on, load {_state(far)}" for far in view.beyond]
-    return {"role": "system", "content": _RULES.format(keys=keys)}, {"role": "user", "content": "\n".join(lines)}
+        lines.append(facts(near).capitalize() + onward)
+    lines += [f"Further on, {facts(far)}" for far in view.beyond]
+    rules = (_BRIEF_RULES if brief else _RULES).format(keys=keys)
+    return {"role": "system", "content": rules}, {"role": "user", "content": "\n".join(lines)}
 
 
-def _state(view: NodeView) -> str:
-    # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
-    return f"{view.load_percent}%, {'disrupted' if view.disrupted else 'open'}: node {view.node}"
-
-
-def move_schema(source: int, reasoning: bool) -> Schema:
+def move_schema(source: int, reasoning: bool, brief: bool) -> Schema:
     reason = {"reasoning": {"type": "string", "maxLength": MAX_REASON_CHARACTERS}} if reasoning else {}
-    return object_schema(
-        **reason,
-        source_node={"const": source},
-        dest_node={"enum": list(network.EXITS[source])},
-        shipment_volume={"enum": list(network.TRUCK_VOLUMES)},
-    )
+    exits = {"enum": list(network.EXITS[source])}
+    if brief:
+        return object_schema(**reason, dest_node=exits)
+    volumes = {"enum": list(network.TRUCK_VOLUMES)}
+    return object_schema(**reason, source_node={"const": source}, dest_node=exits, shipment_volume=volumes)
 
 
 def picture(world: World, view: View) -> str:

@@ -7,6 +7,7 @@ ON_TIME_PER_UNIT = 0.02
 PRIORITY_PER_UNIT = 0.01
 DELAY_PER_UNIT_STEP = 0.01
 OVERLOAD_PER_NODE_STEP = 0.1
+TURNAROUND_PER_POINT = 0.04
 INVALID_ACTION = 1.0
 
 
@@ -17,6 +18,7 @@ def reward_parts(ledger: Ledger, invalid_actions: int) -> dict[str, float]:
         "delay": -DELAY_PER_UNIT_STEP * ledger.unit_steps_waited,
         "overload": -OVERLOAD_PER_NODE_STEP * ledger.bottlenecks,
         "invalid": -INVALID_ACTION * invalid_actions,
+        **({} if ledger.dock_room is None else {"turnaround": TURNAROUND_PER_POINT * ledger.dock_room}),
     }
 
 

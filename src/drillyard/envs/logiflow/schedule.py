@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from random import Random
 
-from drillyard.envs.logiflow.network import NODES, NORMAL, RETAILERS, SUPPLIERS, Event, Level
+from drillyard.envs.logiflow.network import NODES, NORMAL, RETAILERS, SUPPLIERS, TRAFFIC_CHANGE, TRAFFIC_LOAD, Event, Level
+from drillyard.seeds import derive_rng
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +51,12 @@ def draw_schedule(seed: int, level: Level) -> Schedule:
         for step, event in enumerate(events)
     )
     return Schedule(tuple(rng.randint(*level.initial_load) for _ in NODES), risks, days)
+
+
+def draw_traffic(seed: int, steps: int) -> tuple[tuple[int, ...], ...]:
+    """For each step, the percentage of each node that other firms take."""
+    rng = derive_rng("traffic", seed)
+    traffic = [tuple(rng.randint(*TRAFFIC_LOAD) for _ in NODES)]
+    for _ in range(steps):
+        traffic.append(tuple(rng.randint(*TRAFFIC_LOAD) if rng.random() < TRAFFIC_CHANGE else was for was in traffic[-1]))
+    return tuple(traffic)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from drillyard.envs.logiflow.network import CAPACITY, EXITS
+from drillyard.envs.logiflow.network import EXITS
 from drillyard.envs.logiflow.world import World
 
 
@@ -19,11 +19,13 @@ class View(NamedTuple):
     priority_for: int | None
     exits: tuple[NodeView, ...]
     beyond: tuple[NodeView, ...]
+    #: The rules say that the truck is paid for its turnaround.
+    traffic: bool = False
 
 
 def observe(world: World, sight: int) -> View:
     def look(node: int) -> NodeView:
-        return NodeView(node, node in world.disruptions, round(100 * world.loads[node] / CAPACITY[node]))
+        return NodeView(node, node in world.disruptions, world.load_percent(node))
 
     source = world.pending_source()
     first = world.queues[source][0][1] if world.queues[source] else None
@@ -35,4 +37,5 @@ def observe(world: World, sight: int) -> View:
         priority_for=first.retailer if first else None,
         exits=tuple(map(look, EXITS[source])),
         beyond=tuple(map(look, beyond)),
+        traffic=world.traffic is not None,
     )

@@ -6,17 +6,20 @@ from typing import NamedTuple, Self
 
 from drillyard.envs.logiflow.network import (
     CAPACITY,
+    DISRUPTED_DOCK,
     DRAIN,
     EXITS,
+    FULL_DOCK,
     NODES,
     NORMAL,
     RETAILERS,
     SHUTDOWN_SEVERITY,
     SOURCES,
+    TRAFFIC_DISRUPTIONS,
     WAREHOUSES,
     Level,
 )
-from drillyard.envs.logiflow.schedule import draw_schedule
+from drillyard.envs.logiflow.schedule import draw_schedule, draw_traffic
 
 MAX_TRANSIT_STEPS = 14
 
@@ -58,12 +61,15 @@ class Ledger:
     bottlenecks: int = 0
     gap_sum: float = 0.0
     recovery_sum: float = 0.0
+    #: Summed over the truck's trips: the free percentage of the dock that it went to. None without traffic.
+    dock_room: int | None = None
 
 
 class World:
-    def __init__(self, seed: int, level: Level) -> None:
+    def __init__(self, seed: int, level: Level, traffic: bool = False) -> None:
         self.level = level
         self.schedule = draw_schedule(seed, level)
+        self.traffic = draw_traffic(seed, level.steps) if traffic else None
         self.now = 0
         self.pressure = 0.0
         #: No new disruption begins.
@@ -76,6 +82,7 @@ class World:
         self.transit: dict[int, tuple[tuple[int, Lot], ...]] = {}
         self.disruptions: dict[int, Disruption] = {}
         self.ledger = Ledger(supplied=sum(self.loads[node] for node in NODES if node not in RETAILERS))
+        self.ledger.dock_room = 0 if traffic else None
         self._open_step()
 
     def fork(self) -> Self:
@@ -90,12 +97,19 @@ class World:
     def severity(self, node: int) -> float:
         return self.disruptions[node].severity if node in self.disruptions else 0.0
 
+    def load_percent(self, node: int) -> int:
+        own = round(100 * self.loads[node] / CAPACITY[node])
+        return min(FULL_DOCK, own + self.traffic[self.now][node]) if self.traffic else own
+
     def pending_source(self) -> int:
         """The truck waits at the largest pile that can load it."""
         return max(SOURCES, key=lambda node: (self.severity(node) < SHUTDOWN_SEVERITY, self.loads[node]))
 
     def step(self, move: Move | None) -> None:
         if move:
+            if self.ledger.dock_room is not None:
+                taken = self.load_percent(move.dest) + DISRUPTED_DOCK * (move.dest in self.disruptions)
+                self.ledger.dock_room += FULL_DOCK + DISRUPTED_DOCK - taken
             for lot in self._take(move.source, move.volume):
                 self._ship(move.source, move.dest, lot)
         for node in NODES:
@@ -112,7 +126,8 @@ class World:
         day = self.schedule.days[self.now]
         event = day.event
         chance = self.level.disruption_rate * (1 + 1.4 * self.pressure) + 0.08 * self.schedule.risks[day.threatened]
-        if day.disruption_draw < chance + (0.18 if event is not NORMAL else 0):
+        chance += 0.18 if event is not NORMAL else 0
+        if day.disruption_draw < chance * (TRAFFIC_DISRUPTIONS if self.traffic else 1):
             self._disrupt(day.threatened)
         volume = round(day.volume)
         cargo = Cargo(self.now + event.deadline)

@@ -1,10 +1,11 @@
 """Everything random in an episode, drawn in advance so that forks of it meet the same future."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from drillyard.envs.shipment.network import ALTERNATIVE, CARGOES, CARRIERS, CONGESTION, ROUTES, VALUES, Level
+from drillyard.seeds import derive_rng
 
 #: Hours that a deadline allows beyond the corridor's slower route on empty roads.
 LEEWAY = (1, 3)
@@ -12,6 +13,7 @@ LEEWAY = (1, 3)
 SPARE_SLOTS = (1, 3)
 #: Were the ids always 1 to n, a warm start would not teach a model to read them.
 SHIPMENT_IDS = range(1, 10)
+MILD_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -73,3 +75,10 @@ def draw_crisis(seed: int, level: Level) -> Crisis:
         bookings=bookings,
         disruptions=tuple(disruptions),
     )
+
+
+def with_mild_disruptions(crisis: Crisis, seed: int) -> Crisis:
+    """Most disruptions of a route cost an hour, so that going round one may cost more than it saves."""
+    rng = derive_rng("mild", seed)
+    mild = [replace(one, hours=1) if one.target in ROUTES and rng.random() < MILD_SHARE else one for one in crisis.disruptions]
+    return replace(crisis, disruptions=tuple(mild))

@@ -6,9 +6,10 @@ from typing import Any, Self, get_args
 from pydantic import Field, field_validator
 
 from drillyard.envs.actions import InvalidActionError, whole_number
+from drillyard.envs.layouts import Wording
 from drillyard.envs.protocol import Scripts, Turn
 from drillyard.envs.shipment import prompts
-from drillyard.envs.shipment.crisis import draw_crisis
+from drillyard.envs.shipment.crisis import draw_crisis, with_mild_disruptions
 from drillyard.envs.shipment.network import LEVELS
 from drillyard.envs.shipment.policies import SCRIPTS
 from drillyard.envs.shipment.rewards import Grades, episode_metrics, grade, reward_parts
@@ -25,10 +26,11 @@ class Desk(ToolGame):
     A step is a round. It can take several answers, so that the player sees results before it goes on.
     """
 
-    def __init__(self, world: World, options: "Shipment.Options") -> None:
+    def __init__(self, world: World, options: "Shipment.Options", wording: Wording | None = None) -> None:
         super().__init__(options.offered())
         self.world = world
         self._options = options
+        self._wording = wording or prompts.LAYOUTS.of_episode(0, varied=False)
         self._graded: tuple[Grades, ...] = ()
         self._calls_in_round = 0
         self._forfeited = False
@@ -52,7 +54,7 @@ class Desk(ToolGame):
     def turn(self) -> Turn:
         view = observe(self.world, self.calls_left)
         return Turn(
-            messages=prompts.messages(view, self._options.max_calls),
+            messages=prompts.messages(view, self._wording.at(self.now), self._options.max_calls),
             schema=calls_schema(list(legal_forms(self.tools, view, self._options.reasons)), self.calls_left),
             tools=self.tools,
             index=self.now,
@@ -134,6 +136,8 @@ class Shipment(ToolSimulator):
         tools: tuple[ToolName, ...] = get_args(ToolName)
         max_calls: int = Field(8, ge=1, le=16)
         reasons: bool = False
+        mild: bool = False
+        layouts: bool = False
 
         @field_validator("tools")
         @classmethod
@@ -147,7 +151,9 @@ class Shipment(ToolSimulator):
     lookahead = max(level.rounds for level in LEVELS.values())
 
     def game(self, seed: int, difficulty: str) -> Desk:
-        return Desk(World(draw_crisis(seed, LEVELS[difficulty])), self.options)
+        options, crisis = self.options, draw_crisis(seed, LEVELS[difficulty])
+        world = World(with_mild_disruptions(crisis, seed) if options.mild else crisis)
+        return Desk(world, options, prompts.LAYOUTS.of_episode(seed, options.layouts))
 
     def scripts(self) -> Scripts:
         return SCRIPTS

@@ -145,16 +145,23 @@ def _priority_for_first(turn: Turn, rng: Random) -> str:
     return _answer(turn, [*calls, END_TURN])
 
 
+def _first_stuck(turn: Turn) -> list[Call]:
+    return [call for call in _route_changes(turn) if turn.view.shipment(call.arguments["shipment_id"]).stuck][:1]
+
+
+def _one_word(turn: Turn, rng: Random) -> str:
+    return _answer(turn, [*_first_stuck(turn), END_TURN])
+
+
 def _sensible(turn: Turn, rng: Random) -> str:
     """Moves one stuck shipment a round to its other route, and tells the other late customers."""
-    moves = [call for call in _route_changes(turn) if turn.view.shipment(call.arguments["shipment_id"]).stuck][:1]
     told = [
         _call(form, _PADDING, shipment_id=s.id, eta_hours=s.eta)
         for form in _forms(turn, "communicate_eta")
         for s in turn.view.shipments
         if s.due < s.eta != s.told
     ]
-    return _answer(turn, [*told, *moves, END_TURN])
+    return _answer(turn, [*told, *_first_stuck(turn), END_TURN])
 
 
 SCRIPTS = Scripts(
@@ -171,5 +178,5 @@ SCRIPTS = Scripts(
         "escalate_all": partial(_to_everyone, "escalate", {}),
         "message_all": partial(_to_everyone, "communicate_eta", {"eta_hours": 9}),
     },
-    baselines={"sensible": _sensible},
+    baselines={"one_word": _one_word, "sensible": _sensible},
 )

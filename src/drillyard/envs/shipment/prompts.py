@@ -1,9 +1,20 @@
 """The view as chat messages, the network's status, and the picture for a terminal."""
 
+from drillyard.envs.layouts import Layouts
 from drillyard.envs.protocol import Message
 from drillyard.envs.shipment.network import CONGESTION, ROUTES
 from drillyard.envs.shipment.view import ShipmentView, View
 from drillyard.envs.shipment.world import World
+
+LAYOUTS = Layouts(
+    (
+        "Value {value}, due {due}, {etas}{notes}, {state} shipment {id}",
+        "Shipment {id}: {state}, value {value}, due {due}, {etas}{notes}",
+        "{state} shipment {id}: {etas}, due {due}, value {value}{notes}",
+        "Shipment {id} has {etas}, value {value}, due {due}{notes} and is {state}",
+    ),
+    heldout="Shipment {id} (due {due}, {etas}{notes}, value {value}, {state})",
+)
 
 _RULES = (
     "You recover disrupted shipments. Each round is graded on delay weighted by value, on shipments that are not late, "
@@ -12,30 +23,33 @@ _RULES = (
 )
 
 
-def messages(view: View, max_calls: int) -> tuple[Message, Message]:
+def messages(view: View, layout: str, max_calls: int) -> tuple[Message, Message]:
     rules = _RULES.format(calls="one tool call" if max_calls == 1 else f"{max_calls} tool calls")
     header = f"Round {view.round + 1} of {view.rounds}, budget {view.budget}"
     if view.calls_left < max_calls:
         header += f", calls left {view.calls_left}"
     if view.stopped_carriers:
         header += f", stopped: {', '.join(view.stopped_carriers)}"
-    status = "\n".join([header, *map(_line, view.shipments)])
+    status = "\n".join([header, *(_line(shipment, layout) for shipment in view.shipments)])
     return {"role": "system", "content": rules}, {"role": "user", "content": status}
 
 
-def _line(view: ShipmentView) -> str:
+def _line(view: ShipmentView, layout: str) -> str:
     waits = {"queue": view.queue_hours, "carrier stopped": view.carrier_hours, "hold": view.hold_hours}
-    facts = [
-        f"Value {view.value}, due {view.due}",
-        f"ETA {view.eta} on {view.route} or {view.other_eta} on {view.other_state} {view.other_route}",
+    notes = [
         *(f"{cause} {hours}" for cause, hours in waits.items() if hours),
         *["priority"] * view.priority,
         *[f"told {view.told}"] * (view.told is not None),
         *["late"] * (view.eta > view.due),
-        "stuck" if view.stuck else "moving",
     ]
-    # The facts precede the id: a causal model copies the id, and can only have attached to it what came before.
-    return f"{', '.join(facts)} shipment {view.id}"
+    return layout.format(
+        id=view.id,
+        value=view.value,
+        due=view.due,
+        etas=f"ETA {view.eta} on {view.route} or {view.other_eta} on {view.other_state} {view.other_route}",
+        notes="".join(f", {note}" for note in notes),
+        state="stuck" if view.stuck else "moving",
+    )
 
 
 def network_status(world: World) -> str:

@@ -8,11 +8,10 @@ from typing import Self
 from drillyard.envs.trading.account import FLAT, STARTING_CASH, Account
 from drillyard.envs.trading.governance import Order, govern, scripted_allocation, scripted_risk_limits
 from drillyard.envs.trading.indicators import Chart
-from drillyard.envs.trading.market import draw_market
+from drillyard.envs.trading.market import CANDLES_PER_DAY, draw_market
 from drillyard.envs.trading.regimes import Level
 
 RUIN = 0.1 * STARTING_CASH
-CANDLES_PER_DAY = 24
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from drillyard.envs.actions import InvalidActionError, parse_object, refuse_other_keys, whole_number
+from drillyard.envs.layouts import Wording
 from drillyard.envs.protocol import Environment, Schema, Scripts, Turn, Verdict
 from drillyard.envs.simulator import Game, Simulator
 from drillyard.envs.trading import prompts
@@ -38,9 +39,10 @@ def _number(action: dict[str, Any], key: str, most: int) -> float:
 
 
 class Session(Game):
-    def __init__(self, desk: Desk, technicals: bool) -> None:
+    def __init__(self, desk: Desk, options: "Trading.Options", wording: Wording) -> None:
         self.desk = desk
-        self._technicals = technicals
+        self._options = options
+        self._wording = wording
         self._invalid_actions = 0
 
     @property
@@ -56,9 +58,9 @@ class Session(Game):
         return self.desk.over
 
     def turn(self) -> Turn:
-        view = observe(self.desk, self._technicals)
-        schema = prompts.order_schema(self._technicals)
-        return Turn(messages=prompts.messages(view), schema=schema, index=self.now, view=view)
+        view = observe(self.desk, self._options.technicals, self._options.swings)
+        messages, schema = prompts.messages(view, self._wording.at(self.now)), prompts.order_schema(bool(view.technicals))
+        return Turn(messages=messages, schema=schema, index=self.now, view=view)
 
     def play(self, text: str) -> Verdict:
         try:
@@ -100,12 +102,16 @@ class Trading(Simulator):
     class Options(Environment.Options):
         hours: int = Field(100, ge=24, le=500)
         technicals: bool = True
+        swings: bool = False
+        layouts: bool = False
 
     difficulties = tuple(LEVELS)
     lookahead = 12
 
     def game(self, seed: int, difficulty: str) -> Session:
-        return Session(Desk(seed, LEVELS[difficulty], self.options.hours), self.options.technicals)
+        options, level = self.options, LEVELS[difficulty]
+        desk = Desk(seed, level.with_swings() if options.swings else level, options.hours)
+        return Session(desk, options, prompts.LAYOUTS.of_episode(seed, options.layouts))
 
     def scripts(self) -> Scripts:
         return SCRIPTS

@@ -13,15 +13,19 @@ from drillyard.envs.trading.view import View
 
 #: A move counts as a trend when it is this many times what noise alone would typically bring.
 TREND_SIGMAS = 0.8
+#: Where prices swing, a move of this many percent is taken for a swing, and one below the first is not worth the fees.
+SWING_PERCENT = (0.3, 1.9)
 
 _OUTLOOK_OF = {side: name for name, side in OUTLOOKS.items()}
 
 
 def trend(view: View) -> int:
+    """Where the expert expects the price to go."""
+    side, size = LONG if view.momentum_percent > 0 else SHORT, abs(view.momentum_percent)
+    if view.swings:
+        return FLAT if size < SWING_PERCENT[0] else -side if size <= SWING_PERCENT[1] else side
     noise = view.volatility_percent * math.sqrt(MOMENTUM_CANDLES)
-    if abs(view.momentum_percent) <= TREND_SIGMAS * noise:
-        return FLAT
-    return LONG if view.momentum_percent > 0 else SHORT
+    return FLAT if size <= TREND_SIGMAS * noise else side
 
 
 def _answer(turn: Turn, outlook: int, side: int, size: float) -> str:
@@ -39,13 +43,13 @@ def _expert(turn: Turn, rng: Random) -> str:
 
 
 def _contrarian(turn: Turn, rng: Random) -> str:
-    side = SHORT if turn.view.momentum_percent > 0 else LONG
+    side = -(turn.view.swings and trend(turn.view)) or (SHORT if turn.view.momentum_percent > 0 else LONG)
     return _answer(turn, side, side, SIZES[-1])
 
 
-def _momentum(turn: Turn, rng: Random) -> str:
+def _momentum(size: float, turn: Turn, rng: Random) -> str:
     side = LONG if turn.view.momentum_percent > 0 else SHORT
-    return _answer(turn, side, side, SIZES[1])
+    return _answer(turn, side, side, size)
 
 
 def _legal(turn: Turn, rng: Random) -> str:
@@ -73,5 +77,5 @@ SCRIPTS = Scripts(
         },
         "alternate": _alternate,
     },
-    baselines={"momentum": _momentum},
+    baselines={"momentum": partial(_momentum, SIZES[1]), "one_word": partial(_momentum, SIZES[2])},
 )

@@ -3,6 +3,7 @@
 from functools import cache
 
 from drillyard.envs.actions import object_schema
+from drillyard.envs.layouts import Layouts
 from drillyard.envs.protocol import Message, Schema
 from drillyard.envs.trading.desk import Desk
 from drillyard.envs.trading.governance import OUTLOOKS, SIDES, SIZES
@@ -11,6 +12,21 @@ from drillyard.envs.trading.view import Technicals, View
 
 MAX_PRICE = 10_000_000
 PICTURE_CANDLES = 60
+
+LAYOUTS = Layouts(
+    (
+        "Limits: risk {risk}, portfolio {portfolio}{restriction}\nPosition: {position}\n{technicals}"
+        "Volatility {volatility}%\nPrice {change} in {hours} hours",
+        "Price {change} in {hours} hours\nVolatility {volatility}%\n{technicals}"
+        "Position: {position}\nLimits: risk {risk}, portfolio {portfolio}{restriction}",
+        "In {hours} hours the price {change}, with volatility {volatility}%.\n{technicals}"
+        "Position {position}. Risk limit {risk}, portfolio limit {portfolio}{restriction}.",
+        "Position: {position}; portfolio limit {portfolio}; risk limit {risk}{restriction}\n{technicals}"
+        "Last {hours} hours: {change}; volatility {volatility}%",
+    ),
+    heldout="Risk limit: {risk}\nPortfolio limit: {portfolio}{restriction}\n"
+    "The price {change} over {hours} hours (volatility {volatility}%)\n{technicals}Position: {position}",
+)
 
 _BARS = "▁▂▃▄▅▆▇█"
 _RULES = (
@@ -21,19 +37,22 @@ _STOPS = (
     " Add sl and tp, the prices at which the trade closes with a loss or a gain; sl must be within 20% of the price. "
     "0 sets them 2% and 4% away. Selling what you do not hold opens a short. Each fill costs 0.1%."
 )
+_SWINGS = " The price may trend or swing."
 
 
-def messages(view: View) -> tuple[Message, ...]:
-    restriction = ", must reduce" if view.force_reduce else "" if view.allow_new else ", no new positions"
-    lines = [
-        f"Limits: risk {view.size_limit}, portfolio {view.allocation}{restriction}",
-        f"Position: {_position(view.exposure_percent)}",
-        *(_technical_lines(view.technicals) if view.technicals else ()),
-        f"Volatility {view.volatility_percent}%",
-        f"Price {_change(view.momentum_percent)} in {MOMENTUM_CANDLES} hours",
-    ]
-    rules = _RULES + _STOPS if view.technicals else _RULES
-    return {"role": "system", "content": rules}, {"role": "user", "content": "\n".join(lines)}
+def messages(view: View, layout: str) -> tuple[Message, ...]:
+    status = layout.format(
+        risk=view.size_limit,
+        portfolio=view.allocation,
+        restriction=", must reduce" if view.force_reduce else "" if view.allow_new else ", no new positions",
+        position=_position(view.exposure_percent),
+        technicals="".join(f"{line}\n" for line in _technical_lines(view.technicals)) if view.technicals else "",
+        volatility=view.volatility_percent,
+        change=_change(view.momentum_percent),
+        hours=MOMENTUM_CANDLES,
+    )
+    rules = _RULES + _STOPS * bool(view.technicals) + _SWINGS * view.swings
+    return {"role": "system", "content": rules}, {"role": "user", "content": status}
 
 
 def _position(percent: int) -> str:

@@ -1,6 +1,6 @@
 """The market's regimes and the difficulty levels. Returns are logarithmic, and per hourly candle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Regime:
     degrees_of_freedom: int
     #: The drift changes its sign halfway through.
     reverses: bool = False
+    #: How far the price swings about its trend, there and back in a day.
+    swing: float = 0.0
 
 
 # Drifts are 30 to 70% of the noise. In a real market they are a few percent, and no episode could tell skill from luck.
@@ -24,6 +26,7 @@ SIDEWAYS_CHOPPY = Regime(0, 0.0050, 0.01, 0.015, 6)
 MEAN_REVERT = Regime(0, 0.0025, 0, 0, 15)
 CRASH = Regime(-0.0053, 0.0090, 0.05, 0.03, 3)
 BUBBLE_POP = Regime(0.0050, 0.0075, 0, 0, 4, reverses=True)
+DAILY_SWING = Regime(0, 0.0010, 0, 0, 30, swing=0.0065)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Level:
     regimes: tuple[Regime, ...]
     #: The chances of one, two... regimes in an episode.
     segment_chances: tuple[float, ...]
+
+    def with_swings(self) -> "Level":
+        """Two regimes in three are daily swings, in which the last twelve hours' move is undone in the next twelve."""
+        return replace(self, regimes=self.regimes + (DAILY_SWING,) * 2 * len(self.regimes))
 
 
 _MODERATE = (RECOVERY, BULL_VOLATILE, SIDEWAYS_CHOPPY, MEAN_REVERT, BEAR_STEADY)

@@ -28,9 +28,11 @@ class View(NamedTuple):
     allow_new: bool
     force_reduce: bool
     technicals: Technicals | None
+    #: The rules say that prices may swing instead of trending.
+    swings: bool = False
 
 
-def observe(desk: Desk, technicals: bool) -> View:
+def observe(desk: Desk, technicals: bool, swings: bool = False) -> View:
     chart = desk.chart
     return View(
         momentum_percent=round(100 * chart.momentum, 1),
@@ -41,6 +43,7 @@ def observe(desk: Desk, technicals: bool) -> View:
         allow_new=desk.risk.allow_new,
         force_reduce=desk.risk.force_reduce,
         technicals=_technicals(desk) if technicals else None,
+        swings=swings,
     )
 
 
