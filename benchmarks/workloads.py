@@ -19,6 +19,11 @@ TOOL_TURNS = 3
 #: Shorter than the prompts, so that it hides something.
 WINDOW = 64
 _TASKS = Path(__file__).with_name("tasks.py")
+_DECISIONS = (
+    "env={id: logiflow, options: {sight: 1}}",
+    "train={warm_start_steps: 8, steps: 40, validate_every: 0, trl: {scale_rewards: batch, warmup_steps: 5}}",
+    "compute.token_budget=1024",
+)
 # No grammar, since stock TRL has none. The entropy term makes Drillyard train on flat groups too, and the rate is too
 # small to move the policy, so every step does the same kind of work.
 _EQUAL_TERMS = ("decoding.grammar=false", "train.entropy_bonus=0.01", "train.learning_rate=1e-9")
@@ -61,7 +66,7 @@ class Workload:
             ],
         }[self.name]
         base = [f"model.base={self.folder / 'base'}"] if (self.folder / "base").exists() else []
-        return load_recipe("logiflow-quick", [*_EQUAL_TERMS, "compute.token_budget=1024", *own, *self.overrides, *base])
+        return load_recipe("logiflow-quick", [*_DECISIONS, *_EQUAL_TERMS, *own, *self.overrides, *base])
 
     def task(self, count: int = 160) -> tuple[Environment, list[Scenario]]:
         env = build_environment(self.recipe())

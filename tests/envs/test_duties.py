@@ -82,6 +82,17 @@ def test_no_blind_policy_gets_a_third_of_the_way_from_random_to_expert(name, suf
         assert max((mean - random) / (expert - random) for mean in means.values()) <= 0.3, (role, means)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "most"), [("logiflow", 0.6), ("trading", 0.4), ("shipment", 0.7)])
+def test_a_rule_that_reads_one_word_falls_well_short_of_the_expert(name, most):
+    env, drawn = setting(f"{name}-quick", 450)
+    policies = scripted_policies(env.scripts())
+    rule, random, expert = (
+        fmean(one.total for one in play(env, policies[key], drawn, seed=0)) for key in ("one_word", "random", "expert")
+    )
+    assert 0 < (rule - random) / (expert - random) < most
+
+
 @every_environment
 @pytest.mark.slow
 def test_the_expert_is_valid_and_needs_no_more_than_its_turn(name):

@@ -59,7 +59,7 @@ def test_a_misspelt_lora_target_is_named(project):
     assert "Did you mean v_proj?" in project.run("train.lora.targets=[q_proj, vproj]", expect=2)["error"]
 
 
-@pytest.mark.parametrize("name", [name for name in builtin_recipes() if not name.endswith("-quick")])
+@pytest.mark.parametrize("name", [name for name in builtin_recipes() if "-" not in name])
 def test_a_gpu_recipe_trains_two_steps_with_a_tiny_model(tmp_path, tiny, name):
     architecture = "qwen3" if "Qwen3" in load_recipe(name).model.base else "qwen2"
     base = tiny(architecture, max_position_embeddings=32768)

@@ -104,5 +104,5 @@ def evaluate(
             manifest = evaluate_players(context, scenarios(context), players)
         board, files = read_scoreboard(context.store, manifest), context.store.backend.locate(manifest.folder)
         result |= board.as_json() | {"files": files}
-        show_scores(board, names)
+        show_scores(board, list(board.heldout))
         show_lines({"CSV and JSON": files})

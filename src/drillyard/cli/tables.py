@@ -59,7 +59,7 @@ def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
         rows = [
             [name, figure(score.mean), *(figure(getattr(score.metrics.get(key), "mean", None)) for key in metrics)]
             for name in names
-            for score in [board.episodes[name]]
+            if (score := board.episodes.get(name))
         ]
         columns = ["policy", "return", *(key.replace("_", " ") for key in metrics)]
         show_table(f"{board.episodes[board.subject].n} whole episodes, means", columns, rows)

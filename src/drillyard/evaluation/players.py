@@ -134,6 +134,20 @@ class ModelPlayer(Player):
         self._folders = folders
         self._held = ExitStack()
         self._free_answers: dict[tuple[int, ...], Row] = {}
+        #: How it departs from greedy play beside scripted seats.
+        self.manner: dict[str, Any] = {}
+
+    def variants(self) -> list["ModelPlayer"]:
+        """The same model in the further manners that the recipe asks for."""
+        settings, manners = self.context.recipe.evaluate, dict[str, dict[str, Any]]()
+        if settings.temperature:
+            manners[f"at temperature {settings.temperature:g}"] = {"temperature": settings.temperature}
+        if settings.every_seat and len(self.context.env.seats) > 1:
+            manners["in every seat"] = {"every_seat": True}
+        players = [ModelPlayer(self.context, f"{self.name} {name}", self._digest, self._folders) for name in manners]
+        for player, manner in zip(players, manners.values(), strict=True):
+            player.recipe, player.manner = self.recipe, manner
+        return players
 
     def identity(self, grammar: bool) -> dict[str, Any]:
         recipe = self.recipe
@@ -144,6 +158,7 @@ class ModelPlayer(Player):
             "max_new_tokens": recipe.train.max_new_tokens,
             "compute": recipe.compute.arithmetic(),
             "vllm": recipe.train.vllm is not None,
+            **self.manner,
         }
 
     @cached_property
@@ -181,18 +196,22 @@ class ModelPlayer(Player):
         free_answers = None if temperature else self._free_answers
         return replace(policy, prompts_must_fit=self.recipe is self.context.recipe, free_answers=free_answers)
 
-    def everyday_answers(self, prompts: Sequence[str]) -> list[Row]:
-        """Its greedy answers to questions that belong to no task, with their log-probabilities."""
+    def everyday_answers(self, prompts: Sequence[str], *, scored: bool = True) -> list[Row]:
+        """Its greedy answers to questions that belong to no task."""
         from drillyard.models.everyday import greedy_answers
 
-        return greedy_answers(self.engine, self.chat, prompts)
+        return greedy_answers(self.engine, self.chat, prompts, scored=scored)
 
     def sampler_name(self) -> str:
         return self._sampler.name
 
     def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
+        env, seed = self.context.env, self.context.recipe.seed
         try:
-            return self.policy(grammar).play(self.context.env, scenarios, seed=self.context.recipe.seed, watch=watch)
+            policy = self.policy(grammar)
+            if temperature := self.manner.get("temperature"):
+                policy = replace(policy, temperature=temperature, free_answers=None)
+            return policy.play(env, scenarios, seed=seed, every_seat="every_seat" in self.manner, watch=watch)
         except BaseException:
             with self._held:  # A failure ends the server instead of putting it to sleep.
                 raise
@@ -238,6 +257,12 @@ def script_players(context: Context, best_blind: Mapping[str, str]) -> list[Play
     names = scripted_policies(context.env.scripts()).keys() - {"bad"}
     best = [BlindPlayer(context, best_blind)] if best_blind else []
     return [*best, *(ScriptPlayer(context, name) for name in sorted(names, key=lambda name: (":" in name, name)))]
+
+
+def with_variants(players: Sequence[Player]) -> list[Player]:
+    """The players, with the first one's variants after it."""
+    subject, *others = players
+    return [subject, *(subject.variants() if isinstance(subject, ModelPlayer) else ()), *others]
 
 
 def standard_players(context: Context, check: Manifest, train: Manifest) -> list[Player]:

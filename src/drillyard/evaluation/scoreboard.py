@@ -10,7 +10,7 @@ from drillyard.evaluation.players import ModelPlayer, Player
 from drillyard.gate.scores import differences_of, invalid_rate, score_of
 from drillyard.records.manifest import Manifest
 from drillyard.records.scenarios import EPISODES, HELDOUT
-from drillyard.records.scores import MERGED, PLAYED, SCORES, AllPlays, Scoreboard, is_headline
+from drillyard.records.scores import MERGED, PLAYED, SCORES, TRAINED, AllPlays, Scoreboard, is_headline
 from drillyard.report.tables import write_csv
 from drillyard.rollout.records import write_lines
 from drillyard.store.results import read_scenarios
@@ -25,6 +25,7 @@ def scoreboard_inputs(context: Context, scenarios: Manifest, players: Sequence[P
         "heldout": scenarios.digest_under(HELDOUT),
         "episodes": scenarios.digest_under(EPISODES),
         "unconstrained": list(map(_without_grammar, players)),
+        "only_needed": recipe.evaluate.only_needed,
         "players": [[player.name, player.identity(player.recipe.decoding.grammar)] for player in players],
     }
 
@@ -41,7 +42,7 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
         if unconstrained := heldout[: _without_grammar(player)]:
             invalid_rates[player.name] = invalid_rate(player.plays(unconstrained, unconstrained=True).episodes)
         plays.heldout[player.name] = player.plays(heldout)
-        if episodes:
+        if episodes and _plays_episodes(player, players[0]):
             plays.episodes[player.name] = player.plays(episodes)
         player.release()
     subject = players[0].name
@@ -64,13 +65,20 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
     return board
 
 
+def _plays_episodes(player: Player, subject: Player) -> bool:
+    """The gate reads the merged model's whole episodes, so a run need play none before it has merged."""
+    return not (player.context.recipe.evaluate.only_needed and TRAINED in (player.name, subject.name))
+
+
 def _without_grammar(player: Player) -> int:
     """How many held-out scenarios the player also plays without the grammar."""
     recipe = player.recipe
-    if not (recipe.decoding.grammar and isinstance(player, ModelPlayer)):
+    if not (recipe.decoding.grammar and isinstance(player, ModelPlayer)) or player.manner:
         return 0
     judged_so = player.name == MERGED and not recipe.promote.grammar_only
-    return recipe.scenarios.heldout if judged_so else recipe.evaluate.unconstrained
+    return (
+        recipe.scenarios.heldout if judged_so else 0 if recipe.evaluate.only_needed else recipe.evaluate.unconstrained
+    )
 
 
 def _score_rows(board: Scoreboard) -> list[dict[str, Any]]:

@@ -116,6 +116,9 @@ class Chat:
         """All that the model wrote, as it wrote it."""
         return self._renderer.template.decode(row.sampled[:-1] if row.finished else row.sampled)
 
+    def answer_tokens(self, turn: Turn, answer: str) -> tuple[int, ...]:
+        return self._renderer.write(answer, _listed(turn.tools))[1]
+
     def demonstration(self, turn: Turn, answer: str) -> Row:
         thought, action = self._renderer.write(answer, _listed(turn.tools))
         return Row(self.prompt(turn) + thought, action)

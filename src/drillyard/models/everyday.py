@@ -83,8 +83,8 @@ REHEARSED = (
 )
 
 
-def greedy_answers(engine: Engine, chat: Chat, prompts: Sequence[str]) -> list[Row]:
-    """The model's answers, with their log-probabilities. A prompt that does not fit its context is left out."""
+def greedy_answers(engine: Engine, chat: Chat, prompts: Sequence[str], *, scored: bool = True) -> list[Row]:
+    """The model's answers, and if `scored` their log-probabilities. A prompt that is too long is left out."""
     contexts = [chat.context([{"role": "user", "content": prompt}]) for prompt in prompts]
     limit = chat.context_limit
     fitting = [
@@ -92,4 +92,6 @@ def greedy_answers(engine: Engine, chat: Chat, prompts: Sequence[str]) -> list[R
     ]
     engine.reset_cache()
     rows = [Row(row.context, row.sampled, finished=row.finished) for row in engine.sample(fitting, temperature=0.0)]
+    if not scored:
+        return rows
     return [replace(row, logprobs=tuple(one)) for row, one in zip(rows, engine.token_logprobs(rows), strict=True)]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from threading import Lock
 
 from drillyard.engine.rows import NO_CUTOFF, Cutoff, Prompt, Row
@@ -62,21 +63,28 @@ class ModelPolicy:
             ]
 
     def play(
-        self, env: Environment, scenarios: Sequence[Scenario], *, seed: int, watch: Watcher | None = None
+        self,
+        env: Environment,
+        scenarios: Sequence[Scenario],
+        *,
+        seed: int,
+        every_seat: bool = False,
+        watch: Watcher | None = None,
     ) -> list[Trajectory]:
         """Plays scenarios in batches.
 
         It takes as many episodes at once as can keep their conversations in the engine's cache, going by the first few.
         """
+        batched = partial(play, env, self, seed=seed, every_seat=every_seat, watch=watch)
         if self.concurrent:
-            return play(env, self, scenarios, seed=seed, batch_size=LARGEST_BATCH, watch=watch)
-        first = play(env, self, scenarios[:FIRST_BATCH], seed=seed, watch=watch)
+            return batched(scenarios, batch_size=LARGEST_BATCH)
+        first = batched(scenarios[:FIRST_BATCH])
         later_turns = [
             transition.answer.row for one in first for transition in one.transitions[1:] if transition.answer.row
         ]
         longest = max((len(row.context) + len(row.sampled) for row in later_turns), default=0)
         size = min(LARGEST_BATCH, max(FIRST_BATCH, self.engine.cache_tokens // longest)) if longest else LARGEST_BATCH
-        return first + play(env, self, scenarios[FIRST_BATCH:], seed=seed, batch_size=size, watch=watch)
+        return first + batched(scenarios[FIRST_BATCH:], batch_size=size)
 
     def _known_answer(self, prompt: Prompt) -> Row | None:
         row = self.free_answers.get(prompt.context) if self.free_answers and self.grammar else None

@@ -6,7 +6,7 @@ from pathlib import Path
 from drillyard.context import code
 from drillyard.context.run import Context
 from drillyard.evaluation.drift import measure_drift
-from drillyard.evaluation.players import Player, base_player, standard_players, trained_player
+from drillyard.evaluation.players import Player, base_player, standard_players, trained_player, with_variants
 from drillyard.evaluation.scoreboard import score_metrics, scoreboard_inputs, write_scoreboard
 from drillyard.pipeline.step import Earlier, StepResult
 from drillyard.progress import say
@@ -36,5 +36,6 @@ def step(context: Context, earlier: Earlier) -> StepResult:
 
 
 def evaluate_players(context: Context, scenarios: Manifest, players: Sequence[Player]) -> Manifest:
+    players = with_variants(players)
     inputs = scoreboard_inputs(context, scenarios, players)
     return context.store.produce(Kind.EVALUATE, inputs, lambda to: write_scoreboard(context, scenarios, players, to))

@@ -7,7 +7,7 @@ from drillyard.context import code
 from drillyard.context.run import Context
 from drillyard.envs import Turn
 from drillyard.evaluation.fidelity import measure_fidelity
-from drillyard.evaluation.players import ModelPlayer, base_player, standard_players, trained_player
+from drillyard.evaluation.players import ModelPlayer, base_player, standard_players, trained_player, with_variants
 from drillyard.evaluation.scoreboard import score_metrics, scoreboard_inputs, write_scoreboard
 from drillyard.lineage.attestor import Attestor
 from drillyard.models.files import ADAPTER_CONFIG
@@ -75,7 +75,7 @@ def publish(context: Context, scenarios: Manifest, check: Manifest, train: Manif
     trained.release()
     merge = _merge(context, train, ServedDecoding.of(context.recipe, context.env, system_prompt))
     merged = ModelPlayer(context, MERGED, merge.digest_under(MODEL), lambda: (store.open(merge, MODEL), None))
-    players = [merged, *standard_players(context, check, train)]
+    players = with_variants([merged, *standard_players(context, check, train)])
 
     def build(folder: Path) -> None:
         write_scoreboard(context, scenarios, players, folder)

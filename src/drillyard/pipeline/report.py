@@ -15,7 +15,7 @@ from drillyard.records.plan import StepRecord, run_folder
 from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.scores import Scoreboard, is_headline
 from drillyard.records.steps import Step
-from drillyard.records.training import SUMMARY, TrainingSummary
+from drillyard.records.training import SUMMARY, VALIDATION_LOG, TrainingSummary, ValidationLog
 from drillyard.report.page import Headline, Page
 from drillyard.rollout.records import read_lines
 from drillyard.store.results import read_drift, read_plays, read_report, read_scoreboard
@@ -44,6 +44,7 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
     board = read_scoreboard(store, scored) if scored else None
     check = read_report(store, manifests[Step.CHECK]) if Step.CHECK in manifests else None
     decision = store.load(Decision, manifests[Step.PROMOTE], DECISION) if Step.PROMOTE in manifests else None
+    train = manifests.get(Step.TRAIN)
     episodes: list[dict[str, Any]] = []
     # Without GRPO, `start` is the trained model itself.
     before = "start" if recipe.train.steps else "base"
@@ -55,11 +56,14 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
         name=recipe.name,
         verdict=_verdict(records, check, board, decision, failure, before),
         check=check,
-        steps=read_lines(store.open(manifests[Step.TRAIN], METRICS_FILE)) if Step.TRAIN in manifests else [],
+        steps=read_lines(store.open(train, METRICS_FILE)) if train else [],
         board=board,
         policies=list(filter(is_headline, board.heldout)) if board else [],
         episodes=episodes,
         drift=read_drift(store, manifests[Step.EVALUATE]) if Step.EVALUATE in manifests else None,
+        validation=store.load(ValidationLog, train, VALIDATION_LOG)
+        if train and VALIDATION_LOG in train.files
+        else None,
         facts=_facts(run, records),
         records={str(step): record for step, record in records.items()},
         recipe=yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
@@ -106,6 +110,9 @@ def _facts(run: Run, records: Mapping[Step, StepRecord]) -> dict[str, str]:
     if Step.TRAIN in records:
         training = run.context.store.load(TrainingSummary, records[Step.TRAIN].manifest, SUMMARY)
         facts["Trained on"] = f"{training.device}, {training.precision}, {training.engine} engine"
+        facts["Method"] = training.method
+        if training.best_step:
+            facts["Weights"] = f"those of step {training.best_step}, which did best in validation"
         if training.stopped:
             facts["Stopped early"] = training.stopped
     facts["Drillyard"] = f"{__version__} (code {code_identity()[:12]})"

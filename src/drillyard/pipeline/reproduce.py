@@ -66,6 +66,9 @@ def reproduce(workspace: Workspace, metadata: VersionMetadata) -> Reproduction:
     assert plan is not None
     origin = "the stored copy" if plan.user_code else "the installed source"
     say(f"This runs {origin} of the environment and reward code of {version.uri}, with your permissions.")
+    if "method" not in (train := plan.recipe.train).model_fields_set:  # It is from before there was a choice.
+        recipe = plan.recipe.model_copy(update={"train": train.model_copy(update={"method": "grpo"})})
+        plan = plan.model_copy(update={"recipe": recipe})
     if plan.base:
         plan = plan.model_copy(update={"base": followed(plan.base, workspace.home)})
     with workspace.store.scratch() as home:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from drillyard.registry.tracking import Tracker
 
 
+#: Unless the recipe asks for validation, a task with fewer has none: noise would choose the weights.
+FEWEST_VALIDATION_SCENARIOS = 32
 _PURPOSES = {TRAIN: "training", VALIDATION: "validation", HELDOUT: "evaluation", EPISODES: "evaluation"}
 
 
@@ -49,7 +51,7 @@ def step(context: Context, earlier: Earlier) -> StepResult:
 def scenarios(context: Context) -> Manifest:
     recipe, settings = context.recipe, context.recipe.scenarios
     span, demand = recipe_span(context), Demand.of(recipe)
-    validation = settings.validation if recipe.train.validate_every else 0
+    validation = settings.validation if recipe.train.validation_interval(settings.train) else 0
 
     def draw(split: Split, count: int, span: Span) -> list[Scenario]:
         drawn = draw_for(context, split, count, span, recipe.seed)
@@ -65,7 +67,12 @@ def scenarios(context: Context) -> Manifest:
         training = draw("train", max(settings.train, recipe.check.scenarios), span)
         write_scenarios(training[: settings.train], folder / TRAIN)
         write_scenarios(training[: recipe.check.scenarios], folder / CHECK)
-        write_scenarios(draw("validation", validation, span), folder / VALIDATION)
+        if recipe.train.validate_every is None:
+            drawn = draw_for(context, "validation", validation, span, recipe.seed)
+            enough = len(drawn) >= min(validation, FEWEST_VALIDATION_SCENARIOS)
+            write_scenarios(drawn if enough else [], folder / VALIDATION)
+        else:
+            write_scenarios(draw("validation", validation, span), folder / VALIDATION)
         trial = demand.trial(available := heldout_supply(context))
         if trial < settings.heldout:
             say(
@@ -86,6 +93,7 @@ def scenarios(context: Context) -> Manifest:
         "episodes": recipe.evaluate.episodes,
         **settings.model_dump(),
         "validation": validation,
+        "validation_asked_for": recipe.train.validate_every is not None,
         "demand": vars(demand),
         "prompts": Prompting(context).identity if isinstance(context.env, RowTask) else None,
     }

@@ -1,4 +1,4 @@
-"""Step 3: an optional warm start, then GRPO."""
+"""Step 3: an optional warm start, then the steps of GRPO, ranking or DAgger."""
 
 import shutil
 from collections.abc import Sequence
@@ -51,8 +51,11 @@ def train(context: Context, scenarios: Manifest) -> Manifest:
     training = Training(context, scenarios)
     manifest = context.store.produce(Kind.TRAIN, training.inputs, training.run_on_this_machine)
     training.checkpoints.clear()
-    if stopped := context.store.load(TrainingSummary, manifest, SUMMARY).stopped:
-        say(f"  {stopped}")
+    summary = context.store.load(TrainingSummary, manifest, SUMMARY)
+    if summary.stopped:
+        say(f"  {summary.stopped}")
+    if summary.best_step:
+        say(f"  The weights of step {summary.best_step} did best in validation, and are kept instead of the last.")
     return manifest
 
 
@@ -128,14 +131,20 @@ class Training:
             drift = drift_term(context)
             learner = stack.enter_context(Learner(recipe, context.start_folder, start, shard=shard))
             learner.drift = drift
-            history = TrainingHistory()
+            history, best = TrainingHistory(), None
             if steps:
                 grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)
                 history = grpo.train(stack.enter_context(store.scratch()), checkpoint)
+                best = kept if (kept := grpo.validation.log.best_step) != len(history.steps) else None
+                if distributed.is_rank_zero():
+                    grpo.validation.write(folder, with_weights=False)
+                    if best:
+                        shutil.move(grpo.validation.best_weights, folder / WEIGHTS)
                 del grpo  # It holds the model, which the learner is about to free.
-            learner.save(folder / WEIGHTS if distributed.is_rank_zero() else None)
+            if not best:
+                learner.save(folder / WEIGHTS if distributed.is_rank_zero() else None)
             if distributed.is_rank_zero():
-                _write_result(learner, history, steps, start, losses, folder)
+                _write_result(learner, history, steps, best, start, losses, folder)
 
     def _start(self) -> tuple[Path | None, list[float]]:
         """The weights at GRPO's step 0, unless they are the starting model's, and the warm start's losses."""
@@ -148,22 +157,22 @@ class Training:
 
 
 def _write_result(
-    learner: "Learner", history: TrainingHistory, steps: int, start: Path | None, losses: list[float], folder: Path
+    learner: "Learner",
+    history: TrainingHistory,
+    steps: int,
+    best: int | None,
+    start: Path | None,
+    losses: list[float],
+    folder: Path,
 ) -> None:
     from drillyard.report.plots import plot_rewards
 
-    settings = learner.recipe.train
     if start:
         shutil.copytree(start, folder / START)
     history.write(folder)
     plot_rewards(history.steps, folder / "reward_curve.png")
-    stopped = None
-    if len(history.steps) < steps:
-        stopped = (
-            f"Training stopped at step {len(history.steps)} of {steps}: for {settings.max_flat_steps} steps "
-            "every group's rollouts scored alike, so there was nothing to learn from. Unless the task is solved, "
-            "raise train.entropy_bonus or train.trl.temperature, or add train.warm_start_steps."
-        )
+    done = len(history.steps)
+    stopped = f"Training stopped at step {done} of {steps}: {history.stopped}" if done < steps else None
     summary = TrainingSummary(
         steps=len(history.steps),
         device=learner.hardware.device,
@@ -172,5 +181,7 @@ def _write_result(
         sampler=history.sampler,
         stopped=stopped,
         warm_start_losses=losses,
+        method=history.method,
+        best_step=best,
     )
     (folder / SUMMARY).write_bytes(summary.encode())

@@ -31,10 +31,16 @@ def interrupted_trainings(context: Context, scenarios: Manifest) -> Iterator[str
 
 
 def _without_code(plan: Plan, scenarios: Manifest) -> list[Any]:
-    recipe = plan.recipe
+    recipe, train = plan.recipe, plan.recipe.train.shaping()
+    # Earlier releases spelt out these defaults, which are now left open.
+    train["validate_every"], train["trl"]["optim"] = (
+        train["validate_every"] or 0,
+        train["trl"]["optim"] or "adamw_torch_fused",
+    )
     return [
         [scenarios.inputs["env"].get(key) for key in ("version", "installed", "user_code", "run")],
-        [scenarios.digest_under(name) for name in (TRAIN, VALIDATION)],
+        scenarios.digest_under(TRAIN),
+        scenarios.digest_under(VALIDATION) if recipe.train.validate_every else None,
         recipe.train.warm_start_file and scenarios.digest_under(HELDOUT),
         relocated(recipe.env, Path()),
         plan.base and plan.base.start_identity,
@@ -44,5 +50,5 @@ def _without_code(plan: Plan, scenarios: Manifest) -> list[Any]:
         recipe.seed,
         recipe.decoding,
         recipe.compute.arithmetic(),
-        recipe.train.shaping(),
+        train,
     ]

@@ -9,7 +9,7 @@ from drillyard.recipe.decoding import DecodingSettings
 from drillyard.recipe.env import EnvSettings
 from drillyard.recipe.promote import Evaluation, PromoteSettings
 from drillyard.recipe.publish import PublishSettings
-from drillyard.recipe.section import FirstVersion, Section, Whole
+from drillyard.recipe.section import FirstVersion, Real, Section, Whole
 from drillyard.recipe.training import ComputeSettings, TrainSettings
 
 # Kubeflow carries numbers as doubles, which hold no larger whole number exactly.
@@ -53,6 +53,12 @@ class EvaluateSettings(Section):
     """The number of whole held-out episodes that each policy plays, besides the scenarios."""
     unconstrained: Whole = Field(16, ge=0)
     """How many held-out scenarios each model also plays without the grammar. The merged one plays all."""
+    only_needed: bool = False
+    """Whether to skip the plays that no decision reads: the unmerged model's whole episodes, and `unconstrained`."""
+    temperature: Annotated[Real, Field(gt=0)] | None = None
+    """A temperature at which the model also plays. The gate reads only its greedy play."""
+    every_seat: bool = False
+    """Whether the model also plays with itself in every other seat. The gate reads only its play beside scripts."""
 
 
 class Recipe(Section):

@@ -9,6 +9,8 @@ from drillyard.recipe.section import Names, Real, Section, Texts, Whole
 
 #: TRL's own rates for GRPO and for supervised training. A LoRA adapter needs far higher ones.
 ALL_WEIGHTS_RATES = {"learning_rate": 1e-6, "warm_start_learning_rate": 2e-5}
+#: By default, a training of at least this many steps has this many validation rounds.
+VALIDATED_STEPS, VALIDATION_ROUNDS = 40, 4
 TRACKERS = ("none", "mlflow", "tensorboard", "wandb", "trackio", "comet_ml", "clearml", "swanlab", "dvclive")
 
 
@@ -58,8 +60,8 @@ class TrlSettings(Section):
     """The optimiser's weight decay."""
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
     """The schedule of the learning rate."""
-    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd"] = "adamw_torch_fused"
-    """The optimiser."""
+    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd", "muon"] | None = None
+    """The optimiser. By default it is `adamw_torch_fused`, but `muon` for an adapter under `ranking` or `dagger`."""
     adam_beta1: Real = Field(0.9, ge=0, lt=1)
     """The decay rate of Adam's first moment."""
     adam_beta2: Real = Field(0.999, ge=0, lt=1)
@@ -119,6 +121,8 @@ class VllmSettings(Section):
 
 
 class TrainSettings(Section):
+    method: Literal["auto", "grpo", "ranking", "dagger"] = "auto"
+    """How a step learns. `auto` is `ranking` where a turn has few legal answers, and `grpo` elsewhere."""
     continue_from: Literal["champion"] | None = None
     """With `champion`, training starts from the champion's adapter."""
     warm_start_steps: Whole = Field(0, ge=0, le=1_000_000)
@@ -130,7 +134,7 @@ class TrainSettings(Section):
     warm_start_learning_rate: Real = Field(1e-3, gt=0, le=1)
     """The peak learning rate of the warm start. With `train.lora: null`, the default is 2e-5."""
     steps: Whole = Field(100, ge=0, le=1_000_000)
-    """The number of GRPO's optimiser steps. With 0, the run is supervised only."""
+    """The number of optimiser steps after the warm start. With 0, the run is supervised only."""
     scenarios_per_step: Whole = Field(8, ge=1, le=4096)
     """The number of scenarios in each training step."""
     group_size: Whole = Field(8, le=1024, json_schema_extra={"minimum": 2})
@@ -138,7 +142,7 @@ class TrainSettings(Section):
     max_new_tokens: Whole = Field(32, ge=1, le=32_768)
     """The most tokens of one action."""
     learning_rate: Real = Field(3e-4, gt=0, le=1)
-    """The peak learning rate of GRPO. With `train.lora: null`, the default is 1e-6."""
+    """The peak learning rate after the warm start. With `train.lora: null`, the default is 1e-6."""
     entropy_bonus: Real = Field(0.0, ge=0)
     """The weight of the entropy term, which keeps the model exploring."""
     form_weight: Real = Field(0.1, ge=0)
@@ -149,8 +153,8 @@ class TrainSettings(Section):
     """Training stops after this many steps in a row in which no group's rewards differ."""
     checkpoint_every: Whole = Field(20, ge=1)
     """The number of steps between checkpoints."""
-    validate_every: Whole = Field(0, ge=0)
-    """The number of steps between validation rounds. With 0, there are none."""
+    validate_every: Annotated[Whole, Field(ge=0)] | None = None
+    """The number of steps between validation rounds, or 0 for none. By default, 40 steps or more get four rounds."""
     logged_rollouts: Whole = Field(2, ge=0)
     """The number of each step's episodes that are kept as text."""
     tensorboard: bool = False
@@ -173,6 +177,13 @@ class TrainSettings(Section):
         if self.trl.num_train_epochs is None:
             return self.steps
         return ceil(self.trl.num_train_epochs * max(1, scenarios // self.scenarios_per_step) * self.trl.num_iterations)
+
+    def validation_interval(self, scenarios: int) -> int:
+        """The number of steps between validation rounds, or 0."""
+        if self.validate_every is not None:
+            return self.validate_every
+        steps = self.total_steps(scenarios)
+        return ceil(steps / VALIDATION_ROUNDS) if steps >= VALIDATED_STEPS else 0
 
     @model_validator(mode="before")
     @classmethod

@@ -9,8 +9,8 @@ from drillyard.stats.intervals import CONFIDENCE, Interval, Returns
 
 PLAYS = "plays.json"
 BLIND_PREFIX = "blind:"
-#: The player that is the model as it is registered.
-MERGED = "merged"
+#: The players that are the model as it is registered, and as training left it.
+MERGED, TRAINED = "merged", "trained"
 #: What a player ran out of.
 Limit = Literal["turns", "context"]
 

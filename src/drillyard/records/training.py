@@ -1,5 +1,7 @@
 """What the train step leaves."""
 
+from pydantic import BaseModel
+
 from drillyard.records.base import Record
 
 WEIGHTS, START, SUMMARY = "weights", "start", "training.json"
@@ -16,3 +18,27 @@ class TrainingSummary(Record):
     stopped: str | None = None
     #: Per token, at each step of the warm start.
     warm_start_losses: list[float] = []
+    #: `grpo`, `ranking` or `dagger`.
+    method: str = "grpo"
+    #: The step whose weights were kept, if validation chose an earlier one than the last.
+    best_step: int | None = None
+
+
+VALIDATION_LOG = "validation.json"
+
+
+class ValidationRound(BaseModel):
+    step: int
+    #: Spent on training steps up to here.
+    seconds: float
+    #: By scenario.
+    returns: dict[str, float | None]
+    #: False while the model still needs the grammar that the gate will take away.
+    publishable: bool = True
+
+
+class ValidationLog(Record):
+    rounds: list[ValidationRound] = []
+    #: The mean return of each scripted policy on the same scenarios.
+    baselines: dict[str, float] = {}
+    best_step: int | None = None

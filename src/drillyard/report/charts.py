@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from drillyard.metric_names import PART_PREFIX
-from drillyard.stats.intervals import Interval
+from drillyard.records.training import ValidationLog
+from drillyard.stats.intervals import Interval, mean_interval
 
 MAX_POINTS = 300
-_TITLES = {"reward": "return", "validation/reward": "validation return"}
+_TITLES = {"reward": "return"}
 _HEALTH = {"flat_share": "flat groups", "entropy": "entropy", "invalid_rate": "invalid answers", "kl": "KL"}
 
 
@@ -64,3 +65,28 @@ def _curve(title: str, points: Sequence[tuple[float, float]]) -> Curve:
         return " ".join(placed * 2 if len(placed) == 1 else placed)  # A line of one point is not drawn.
 
     return Curve(title, across, up, line(values), line(trailing_means(values)))
+
+
+@dataclass(frozen=True)
+class SkillChart:
+    """The validation return against the time spent on training, beside the scripts'."""
+
+    seconds: float
+    values: Scale
+    #: Each round's step, its mean return, and its place across and down.
+    rounds: Sequence[tuple[int, float, float, float]]
+    #: Each script's name, its mean return and its place down.
+    baselines: Sequence[tuple[str, float, float]]
+    best_step: int | None
+
+
+def skill_chart(log: ValidationLog | None) -> SkillChart | None:
+    means = [(one, mean_interval(one.returns.values()).mean) for one in log.rounds] if log else []
+    points = [(one, mean) for one, mean in means if mean is not None]
+    if log is None or not points:
+        return None
+    across = Scale(0.0, points[-1][0].seconds)
+    up = Scale.over([*(mean for _, mean in points), *log.baselines.values()])
+    rounds = [(one.step, mean, across.place(one.seconds), 100 - up.place(mean)) for one, mean in points]
+    ranked = sorted(log.baselines.items(), key=lambda pair: -pair[1])
+    return SkillChart(across.high, up, rounds, [(name, m, 100 - up.place(m)) for name, m in ranked], log.best_step)

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from drillyard.report.charts import interval_scale, training_curves
+from drillyard.records.training import ValidationLog
+from drillyard.report.charts import interval_scale, skill_chart, training_curves
 from drillyard.stats.intervals import figure
 
 MAX_TEXT_CHARACTERS = 1500
@@ -35,6 +36,7 @@ class Page:
     records: Mapping[str, Any]
     recipe: str
     drift: Any = None
+    validation: ValidationLog | None = None
 
     def html(self) -> str:
         templates = Environment(
@@ -46,7 +48,8 @@ class Page:
         )
         templates.filters |= {"figure": figure, "clip": _clip}
         template = templates.get_template("run.html")
-        return template.render(vars(self), curves=training_curves(self.steps), interval_scale=interval_scale)
+        curves, skill = training_curves(self.steps), skill_chart(self.validation)
+        return template.render(vars(self), curves=curves, skill=skill, interval_scale=interval_scale)
 
 
 def _clip(text: str) -> str:

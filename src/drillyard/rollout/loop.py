@@ -143,6 +143,5 @@ def require_finite(scenario: Scenario, outcome: Outcome) -> None:
 
 def _request(runner: EpisodeRunner, seed: int) -> Request:
     assert runner.turn is not None
-    return Request(
-        runner.turn, derive_seed(seed, runner.scenario.id, runner.sample, len(runner.transitions)), runner.transitions
-    )
+    seed = derive_seed(seed, runner.scenario.id, runner.sample, len(runner.transitions))
+    return Request(runner.turn, seed, runner.transitions, runner.sample)

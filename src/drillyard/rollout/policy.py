@@ -16,6 +16,8 @@ class Request:
     turn: Turn
     seed: int
     history: Sequence[Transition] = ()
+    #: Which of the scenario's episodes asks.
+    sample: int = 0
 
 
 class Policy(Protocol):

@@ -1,4 +1,4 @@
-"""The GRPO run: rollouts for each step, its metrics, validation, and when to stop."""
+"""The training run: what each step learns from, its metrics, validation, and when to stop."""
 
 import shutil
 import time
@@ -16,6 +16,7 @@ from drillyard.errors import ServiceError
 from drillyard.metric_names import VALIDATION_PREFIX
 from drillyard.models.policy import model_policy
 from drillyard.progress import Advance, progress, say
+from drillyard.records.training import ValidationRound
 from drillyard.rollout.loop import play_jobs
 from drillyard.rollout.records import transcript
 from drillyard.rollout.trajectory import Trajectory
@@ -26,15 +27,21 @@ from drillyard.training.batch_sampler import step_scenarios
 from drillyard.training.checkpoints import Checkpoints
 from drillyard.training.history import TrainingHistory
 from drillyard.training.learner import Learner
+from drillyard.training.lessons import CANDIDATES, Lessons, Tutor
+from drillyard.training.method import Method, choose_method
 from drillyard.training.metrics import play_metrics
-from drillyard.training.rollout_sampler import start_sampler
+from drillyard.training.ranking import RankingUpdate
+from drillyard.training.rollout_sampler import BuiltIn, start_sampler
 from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
 from drillyard.training.update import cutoff_of
+from drillyard.training.validation import Validation, collapse
 
 _OF_UPDATE = (
-    *("loss", "grad_norm", "learning_rate", "entropy", "kl", "clipped_rate", "form_loss", "drift"),
+    *("loss", "grad_norm", "learning_rate", "entropy", "kl", "clipped_rate", "form_loss", "drift", "flat_share"),
     *("sampler_gap", "sampler_weight", "sampler_bounded_rate"),
 )
+#: Below this form loss, in nats a token, a model is taken to need no grammar.
+FORM_LEARNT = 0.1
 
 
 class GrpoRun(TrainerCallback):
@@ -52,6 +59,7 @@ class GrpoRun(TrainerCallback):
         self._env = env
         self._scenarios = scenarios
         self._validation = validation
+        self._interval = learner.recipe.train.validation_interval(len(scenarios)) if validation else 0
         self._checkpoints = checkpoints
         self._report = report
         self._history = TrainingHistory()
@@ -61,20 +69,59 @@ class GrpoRun(TrainerCallback):
         self._advance: Advance = lambda **_: None
 
     def train(self, scratch: Path, checkpoint: Path | None = None) -> TrainingHistory:
-        learner, steps = self._learner, self._recipe.train.total_steps(len(self._scenarios))
-        if checkpoint:
-            self._history = TrainingHistory.read(checkpoint)
-        trainer = TreeGRPOTrainer(
-            learner, grpo_config(self._recipe, learner.hardware, steps, scratch), self._collect, [self]
-        )
+        learner, train = self._learner, self._recipe.train
+        steps = train.total_steps(len(self._scenarios))
+        self._history = TrainingHistory.read(checkpoint) if checkpoint else TrainingHistory()
+        method = self._history.method = self._method(resumed=checkpoint is not None)
+        self.validation = Validation(scratch, learner.save, checkpoint)
+        muon = train.trl.optim == "muon" or (train.trl.optim is None and method != "grpo" and train.lora is not None)
+        config = grpo_config(self._recipe, learner.hardware, steps, scratch)
+        trainer = TreeGRPOTrainer(learner, config, self._collect if method == "grpo" else self._teach, [self], muon)
         self._attempt = trainer.preemption.attempt
+        self._trainer: TreeGRPOTrainer = trainer
+        self._tutor = Tutor(
+            self._env, learner.chat, learner.engine.grammars, train.max_new_tokens, ranks=method == "ranking"
+        )
         with ExitStack() as cleanup:
-            self._sampler = start_sampler(learner, trainer.accelerator, cleanup)
+            cleanup.callback(delattr, self, "_trainer")  # In a cycle, it would keep the optimiser's memory.
+            self._sampler = (
+                start_sampler(learner, trainer.accelerator, cleanup) if method == "grpo" else BuiltIn(learner)
+            )
             self._history.sampler = self._sampler.name
+            if self._interval and not checkpoint:
+                self.validation.play_baselines(self._env, self._validation, self._recipe.seed)
+                self._validate(0)
             self._advance = cleanup.enter_context(progress("train", steps, len(self._history.steps)))
             with trainer.preemption.listening():
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         return self._history
+
+    def _method(self, *, resumed: bool) -> Method:
+        """A resumed training goes on as it began."""
+        method = self._history.method if resumed else choose_method(self._recipe, self._env, self._scenarios)
+        if method == "ranking" and self._recipe.train.method == "auto" and distributed.is_rank_zero():
+            say("  A turn has few legal answers, so all are played and ranked. train.method: grpo samples them.")
+        return method
+
+    def _teach(self, number: int) -> Lessons:
+        recipe, size, started = self._recipe, self._recipe.train.scenarios_per_step, time.perf_counter()
+        # Of a small set, the same few would be chosen in every step.
+        spare = self._history.method == "ranking" and len(self._scenarios) >= 8 * CANDIDATES * size
+        candidates = step_scenarios(self._scenarios, size * CANDIDATES if spare else size, recipe.seed, number)
+
+        def play(scenarios: Sequence[Scenario]) -> list[Trajectory]:
+            policy = model_policy(self._learner.engine, self._learner.chat, recipe, temperature=1.0)
+            return play_jobs(self._env, policy, [(one, 0) for one in scenarios], seed=derive_seed(recipe.seed, number))
+
+        tutor = self._tutor
+        lessons = self._attempt(lambda: tutor.prepare(distributed.own_share(tutor.choose(candidates, size)), play))
+        self._metrics = {"flat_share": 1.0, "sample_seconds": time.perf_counter() - started}
+        return lessons
+
+    def _note(self, played: Sequence[Trajectory]) -> None:
+        kept = self._recipe.train.logged_rollouts
+        self._metrics |= play_metrics(played)
+        self._samples = distributed.gather(map(transcript, played[:kept]))[:kept]
 
     def _collect(self, number: int) -> list[Example]:
         recipe, train, started = self._recipe, self._recipe.train, time.perf_counter()
@@ -94,9 +141,9 @@ class GrpoRun(TrainerCallback):
         seats = {seat for seat, role in self._env.seats.items() if not recipe.env.roles or role in recipe.env.roles}
         episodes = distributed.gather(episodes_of(played, seats))
         batch = build_batch(episodes, train.trl.scale_rewards, form=self._form_is_due())
-        self._metrics = play_metrics(played) | {"flat_share": batch.flat_share, "unscored": batch.unscored}
+        self._metrics = {"flat_share": batch.flat_share, "unscored": batch.unscored}
+        self._note(played)
         self._metrics["sample_seconds"] = time.perf_counter() - started
-        self._samples = distributed.gather(map(transcript, played[: train.logged_rollouts]))[: train.logged_rollouts]
         return batch.examples
 
     def _form_is_due(self) -> bool:
@@ -110,11 +157,23 @@ class GrpoRun(TrainerCallback):
         stopping = 2 * history.flat_streak() >= train.max_flat_steps
         return bool(train.form_weight and (train.warm_start_steps or train.warm_start_file or late or stopping))
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self, step: int, latest: dict[str, float] | None = None, is_last: bool = False) -> dict[str, float]:
+        """Plays a round after that step, whose metrics are `latest`."""
         self._learner.engine.model.eval()
         with self._sampler.current() as sampler, self._learner.in_step(sampler):
             policy = model_policy(sampler, self._learner.chat, self._recipe)
             played = policy.play(self._env, distributed.own_share(self._validation), seed=self._recipe.seed)
+        steps, recipe = [*self._history.steps, latest or {}], self._recipe
+        rows = [one.answer.row for episode in played for one in episode.transitions if one.answer.row]
+        constrained = any(distributed.gather(row.constrained for row in rows))
+        taught = self._history.method != "grpo" or not (constrained and recipe.train.form_weight)
+        done = ValidationRound(
+            step=step,
+            seconds=sum(one.get("step_seconds", 0.0) for one in steps),
+            returns=dict(distributed.gather((episode.scenario.id, episode.total) for episode in played)),
+            publishable=taught or steps[-1].get("form_loss", FORM_LEARNT) < FORM_LEARNT,
+        )
+        self.validation.add(done, is_last=is_last)
         return {VALIDATION_PREFIX + name: value for name, value in play_metrics(played).items()}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -124,18 +183,32 @@ class GrpoRun(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" not in logs:
             return
+        if isinstance(update := self._trainer.update, RankingUpdate):
+            played = update.episodes()
+            self._note(played)
+            self._metrics["unscored"] = sum(distributed.gather(episode.total is None for episode in played))
         metrics = self._metrics | {
             name: value for name, value in logs.items() if name in _OF_UPDATE and value is not None
         }
         metrics["step_seconds"] = time.perf_counter() - self._started
-        if self._validation and state.global_step % self._recipe.train.validate_every == 0:
-            metrics |= self._validate()
+        step, most_flat = state.global_step, self._recipe.train.max_flat_steps
+        if metrics["flat_share"] == 1 and self._history.flat_streak() + 1 >= most_flat:
+            self._history.stopped = (
+                f"for {most_flat} steps every group's rollouts scored alike, so there was nothing to learn from. "
+                "Unless the task is solved, raise train.entropy_bonus or train.trl.temperature, "
+                "or add train.warm_start_steps."
+            )
+        is_last = step >= state.max_steps or self._history.stopped is not None
+        if self._interval and (is_last or step % self._interval == 0):
+            metrics |= self._validate(step, metrics, is_last)
+            if fall := collapse(self.validation.log.rounds):
+                self._history.stopped = f"it has collapsed, as {fall}. Lower train.learning_rate."
         logs.update(metrics)
         self._history.add(state.global_step, metrics, self._samples)
         if distributed.is_rank_zero():
             self._report(self._history.steps)
             self._advance(note=f"reward {metrics.get('reward', float('nan')):+.3f}, flat {metrics['flat_share']:.0%}")
-        if self._history.flat_streak() >= self._recipe.train.max_flat_steps:
+        if self._history.stopped:
             control.should_training_stop = True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -148,6 +221,7 @@ class GrpoRun(TrainerCallback):
             return
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         self._history.write(folder)
+        self.validation.write(folder, with_weights=True)
         try:
             self._checkpoints.save(state.global_step, folder)
         except ServiceError as error:

@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from drillyard.rollout.records import read_lines, write_lines
 
+if TYPE_CHECKING:
+    from drillyard.training.method import Method
+
 METRICS_FILE = "metrics.jsonl"
 ROLLOUTS_FILE = "rollouts.jsonl"
+_METHOD_FILE = "method.txt"
 
 
 @dataclass
@@ -17,6 +21,9 @@ class TrainingHistory:
     rollouts: list[dict[str, Any]] = field(default_factory=list)
     #: What wrote the rollouts, in this attempt.
     sampler: str | None = None
+    method: "Method" = "grpo"
+    #: Why it ended before its last step, if it did.
+    stopped: str | None = None
 
     def add(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         self.steps.append({"step": step, **metrics})
@@ -29,7 +36,11 @@ class TrainingHistory:
     def write(self, folder: Path) -> None:
         write_lines(folder / METRICS_FILE, self.steps)
         write_lines(folder / ROLLOUTS_FILE, self.rollouts)
+        if self.method != "grpo":
+            (folder / _METHOD_FILE).write_text(self.method)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(read_lines(folder / METRICS_FILE), read_lines(folder / ROLLOUTS_FILE))
+        named = folder / _METHOD_FILE
+        method = cast("Method", named.read_text() if named.is_file() else "grpo")
+        return cls(read_lines(folder / METRICS_FILE), read_lines(folder / ROLLOUTS_FILE), method=method)

@@ -30,7 +30,7 @@ def start_sampler(learner: Learner, accelerator: Any, cleanup: ExitStack) -> Rol
     if recipe.train.vllm and recipe.train.vllm.url:
         return _Served(learner, recipe.train.vllm.url, recipe.train.vllm.shared_folder, accelerator, cleanup)
     if not all(distributed.gather([uses_own_vllm(recipe, hardware, training=True)])):
-        return _BuiltIn(learner)
+        return BuiltIn(learner)
     team, server = min(tensor_parallel_size(recipe, hardware), distributed.local_size()), None
     if leads := distributed.rank() % team == 0:
         launch = launch_for(recipe, hardware, learner.base, recipe.train.lora.rank if recipe.train.lora else 0)
@@ -39,11 +39,11 @@ def start_sampler(learner: Learner, accelerator: Any, cleanup: ExitStack) -> Rol
     address = distributed.from_leader(server.client.address if server else None, team)
     if not all(distributed.gather([address])) or address is None:
         cleanup.close()
-        return _BuiltIn(learner)
+        return BuiltIn(learner)
     return _Colocated(learner, address, team, leads, cleanup)
 
 
-class _BuiltIn:
+class BuiltIn:
     def __init__(self, learner: Learner) -> None:
         self._learner, self.name = learner, learner.engine.name
 

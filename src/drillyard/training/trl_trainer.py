@@ -18,14 +18,17 @@ from drillyard.recipe import Recipe
 from drillyard.training import distributed, sharding
 from drillyard.training.advantages import Example
 from drillyard.training.learner import Learner
+from drillyard.training.lessons import Lessons
+from drillyard.training.muon import Muon
 from drillyard.training.preemption import PreemptedError, Preemption
-from drillyard.training.update import Update
+from drillyard.training.ranking import RankingUpdate
+from drillyard.training.update import StepUpdate, Update
 
-#: The episodes of a batch, from all processes, given its number (from 1).
-Collect = Callable[[int], Sequence[Example]]
+#: The episodes of a batch, from all processes, or this process's lessons, given the batch's number (from 1).
+Collect = Callable[[int], Sequence[Example] | Lessons]
 
 #: Drillyard applies these itself. With a `beta`, TRL would load a reference model of its own.
-_APPLIED_HERE = {"beta", "num_iterations", "num_train_epochs", "report_to", "warmup_ratio", "warmup_steps"}
+_APPLIED_HERE = {"beta", "num_iterations", "num_train_epochs", "optim", "report_to", "warmup_ratio", "warmup_steps"}
 _OWN_TRACKERS = {"none", "mlflow", "tensorboard"}
 
 
@@ -59,6 +62,7 @@ def grpo_config(recipe: Recipe, hardware: Hardware, steps: int, folder: Path) ->
         logging_nan_inf_filter=False,
         disable_tqdm=True,
         report_to=trackers or "none",
+        optim="adamw_torch_fused" if trl.optim in (None, "muon") else trl.optim,
         **trl.model_dump(exclude=_APPLIED_HERE),
     )
     # A process has one GPU, however many it can see. Otherwise the trainer would ask for DataParallel.
@@ -72,7 +76,12 @@ class TreeGRPOTrainer(GRPOTrainer):
     accelerator: Any
 
     def __init__(
-        self, learner: Learner, config: Any, collect: Collect, callbacks: Sequence[TrainerCallback] = ()
+        self,
+        learner: Learner,
+        config: Any,
+        collect: Collect,
+        callbacks: Sequence[TrainerCallback] = (),
+        muon: bool = False,
     ) -> None:
         super().__init__(
             model=learner.engine.model,
@@ -81,6 +90,8 @@ class TreeGRPOTrainer(GRPOTrainer):
             reward_funcs=_scored_by_the_environment,
             train_dataset=Dataset.from_dict({"prompt": [""] * config.generation_batch_size}),
         )
+        if muon:
+            self.optimizer_cls_and_kwargs = Muon, {"lr": config.learning_rate}
         self.remove_callback(PrinterCallback)
         # Before the trackers, so that they get what these add to the logs.
         self.callback_handler.callbacks[1:1] = callbacks
@@ -93,17 +104,18 @@ class TreeGRPOTrainer(GRPOTrainer):
         self.preemption = Preemption(may_abandon=not learner.shards)
         self._learner = learner
         self._collect = collect
-        self._update: Update | None = None
+        #: The update of the latest batch.
+        self.update: StepUpdate | None = None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         batch, iteration = divmod(self.state.global_step, self._learner.recipe.train.trl.num_iterations)
         try:
             with self._learner.engine.fixed_weights():
-                if iteration == 0 or self._update is None:
+                if iteration == 0 or self.update is None:
                     self.model.eval()
-                    self._update = Update(self._learner, self, self._collect(batch + 1))
+                    self.update = self._update_on(self._collect(batch + 1))
                 self.model.train()
-                metrics = self._update.accumulate()
+                metrics = self.update.accumulate()
         except PreemptedError:
             # The weights and the optimiser are still those of the last whole step.
             if self.state.global_step % self.args.save_steps:
@@ -114,6 +126,11 @@ class TreeGRPOTrainer(GRPOTrainer):
         loss = metrics.pop("loss")
         self._metrics["train"].update({name: [value] for name, value in metrics.items()})
         return torch.tensor(loss, device=self.args.device)
+
+    def _update_on(self, batch: Sequence[Example] | Lessons) -> StepUpdate:
+        if isinstance(batch, Lessons):
+            return RankingUpdate(self._learner, self, batch)
+        return Update(self._learner, self, batch)
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         return sharding.whole(super()._get_grad_norm(model, grad_norm))

@@ -1,5 +1,6 @@
 """From a step's episodes to its gradient, however the token budget and the processes cut the work."""
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,31 +22,21 @@ from drillyard.training.sharding import FILLER
 
 #: Mean nats a token between the sampler and the model. Beyond it they are two policies, and no weights can mend that.
 MAX_SAMPLER_GAP = 0.3
+#: Each metric as a sum and a count, so that the processes can pool them.
+Sums = dict[str, tuple[float, float]]
 
 
 def cutoff_of(settings: TrlSettings) -> Cutoff:
     return Cutoff(settings.top_p, settings.top_k, settings.min_p or 0.0)
 
 
-class Update:
-    """The gradients of one batch of episodes, once for each iteration."""
+class StepUpdate(ABC):
+    """What the updates of all methods share: the drift term, retries for memory, and the sum over processes."""
 
-    def __init__(self, learner: Learner, trainer: Any, examples: Sequence[Example]) -> None:
-        """Every process brings all the step's episodes, and takes its share of them."""
-        self._learner, self._engine, self._trl = learner, learner.engine, learner.recipe.train.trl
+    def __init__(self, learner: Learner, trainer: Any) -> None:
+        self._learner, self._engine = learner, learner.engine
         self._backward: Callable[[torch.Tensor], None] = trainer.accelerator.backward
         self._preemption: Preemption = trainer.preemption
-        train = learner.recipe.train
-        counted = [e for e in examples if not self._trl.mask_truncated_completions or all(r.finished for r in e.rows)]
-        counted = [_with_form(e) if e.teaches_form else e for e in counted]
-        rows = [row for example in counted for row in example.rows]
-        totals = Totals(len(examples), sum(len(r.sampled) for r in rows), sum(len(r.sampled) for r in rows if r.whole))
-        # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
-        always = self._trl.beta or train.entropy_bonus
-        active = [e for e in counted if any(r.whole or (len(r.choices) and (e.advantage or always)) for r in e.rows)]
-        self._loss = StepLoss(trainer, _own_share(active), totals, train)
-        self._scored = [index for index, row in enumerate(self._loss.rows) if len(row.scored)]
-        self._has_reference = False
         self._state, self._drift = trainer.state, dict[str, float]()
 
     def accumulate(self) -> dict[str, float]:
@@ -57,23 +48,63 @@ class Update:
         else:
             distributed.sum_gradients(parameter.grad for parameter in trainable)
         pooled: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], loss=[0.0, 0.0])
-        for name, (total, count) in distributed.gather(self._loss.finish_iteration().items()):
+        for name, (total, count) in distributed.gather(self._sums().items()):
             pooled[name] = [pooled[name][0] + total, pooled[name][1] + count]
-        metrics = {name: total / (count or 1) for name, (total, count) in pooled.items()}
+        return {name: total / (count or 1) for name, (total, count) in pooled.items()} | self._drift
+
+    def _passes(self, trainable: Sequence[Any]) -> None:
+        # A step with nothing to learn still decays weights and momentum, as it does in TRL.
+        for parameter in trainable:
+            parameter.grad = torch.zeros_like(parameter)
+        self._backward(torch.zeros((), device=self._engine.device, requires_grad=True))  # Starts float16's scaler.
+        self._learn()
+        if term := self._learner.drift:
+            # Every process takes the same answers, and their gradients are summed.
+            step, share = self._state.global_step + 1, 1 / distributed.size()
+            self._drift["drift"] = term.backward(self._engine, step, lambda loss: self._backward(loss * share))
+
+    @abstractmethod
+    def _learn(self) -> None:
+        """Runs the method's loss backwards, on this process's share."""
+
+    @abstractmethod
+    def _sums(self) -> Sums: ...
+
+
+class Update(StepUpdate):
+    """GRPO's gradients on one batch of episodes, once for each iteration."""
+
+    def __init__(self, learner: Learner, trainer: Any, examples: Sequence[Example]) -> None:
+        """Every process brings all the step's episodes, and takes its share of them."""
+        super().__init__(learner, trainer)
+        self._trl = learner.recipe.train.trl
+        train = learner.recipe.train
+        counted = [e for e in examples if not self._trl.mask_truncated_completions or all(r.finished for r in e.rows)]
+        counted = [_with_form(e) if e.teaches_form else e for e in counted]
+        rows = [row for example in counted for row in example.rows]
+        totals = Totals(len(examples), sum(len(r.sampled) for r in rows), sum(len(r.sampled) for r in rows if r.whole))
+        # Without a KL or entropy term a zero advantage has no gradient; it still counts in the totals.
+        always = self._trl.beta or train.entropy_bonus
+        active = [e for e in counted if any(r.whole or (len(r.choices) and (e.advantage or always)) for r in e.rows)]
+        self._loss = StepLoss(trainer, _own_share(active), totals, train)
+        self._scored = [index for index, row in enumerate(self._loss.rows) if len(row.scored)]
+        self._has_reference = False
+
+    def accumulate(self) -> dict[str, float]:
+        metrics = super().accumulate()
         if metrics.get("sampler_gap", 0) > MAX_SAMPLER_GAP:
             raise ServiceError(
                 f"vLLM's log-probabilities are {metrics['sampler_gap']:.2f} nats a token from those of the model that "
                 f"is trained, and the limit is {MAX_SAMPLER_GAP}. It samples another model, so training has stopped. "
                 "Check that it serves model.base, or remove train.vllm and set compute.sampler: builtin."
             )
-        return metrics | self._drift
+        return metrics
 
-    def _passes(self, trainable: Sequence[Any]) -> None:
+    def _sums(self) -> Sums:
+        return self._loss.finish_iteration()
+
+    def _learn(self) -> None:
         engine, loss, shards = self._engine, self._loss, self._learner.shards
-        # A step with nothing to learn still decays weights and momentum, as it does in TRL.
-        for parameter in trainable:
-            parameter.grad = torch.zeros_like(parameter)
-        self._backward(torch.zeros((), device=engine.device, requires_grad=True))  # Starts float16's loss scaler.
         if self._trl.beta and not self._has_reference:
             with self._learner.reference() as reference:
                 reference.token_budget = engine.token_budget
@@ -90,10 +121,6 @@ class Update:
                 )
             for _ in range(idle):
                 self._backward(engine.score([FILLER]).logprobs_rt.sum() * 0.0)
-        if term := self._learner.drift:
-            # Every process takes the same answers, and their gradients are summed.
-            step, share = self._state.global_step + 1, 1 / distributed.size()
-            self._drift["drift"] = term.backward(engine, step, lambda loss: self._backward(loss * share))
 
     @property
     def _cutoff(self) -> Cutoff:

@@ -76,7 +76,9 @@ class Auction(Episode):
             options = self._env.options
             view = observe(self.world, options.history)
             self._turn = Turn(
-                messages=prompts.messages(view, self._wording.at(self.world.now), options.reasons, options.history, options.hints),
+                messages=prompts.messages(
+                    view, self._wording.at(self.world.now), options.reasons, options.history, options.hints
+                ),
                 schema=move_schema(view, options.reasons),
                 seat=self.world.seat,
                 index=self.world.now,
@@ -141,7 +143,9 @@ class Auditron(Environment):
 
     def start(self, scenario: Scenario) -> Auction:
         payload = scenario.payload
-        origin = Origin(payload["seed"], scenario.difficulty, self.options.rounds, payload["round"], self.options.careless)
+        origin = Origin(
+            payload["seed"], scenario.difficulty, self.options.rounds, payload["round"], self.options.careless
+        )
         return Auction(self, origin, payload["horizon"], scenario.seat)
 
     def sequel(self, origin: Origin, world: World) -> dict[str, Parts]:

@@ -84,11 +84,14 @@ def _least_cost(view: AuditorView | BuyerView, chances: dict[int, float]) -> int
 
 
 def one_word_move(view: View) -> Move:
-    """Reads no number: a supplier goes by `weak`, the auditor by `failed`, and the buyer by the auditor's pick."""
+    """Reads no number: a supplier goes by `weak`, the auditor by `failed`, and the buyer by `flagged`."""
     if isinstance(view, SupplierView):
         return Bid(view.prices[2], view.strengths[-1 if "weak" in view.personality.description else 0])
     if isinstance(view, BuyerView):
-        return Choice(view.advice.pick if view.advice else min(view.bids), reason="As advised.")
+        advice = view.advice or Choice(0)
+        # An auditor who flags nobody may not have looked.
+        other = min(view.bids, key=lambda number: number == advice.pick)
+        return Choice(advice.pick if advice.flags else other, reason="As advised, if any bid is flagged.")
     failed = frozenset(number for number, record in view.records.items() if record.failures)
     return Choice(min(view.bids, key=failed.__contains__), failed, "The first with no failure.")
 

@@ -83,7 +83,9 @@ def _bid_lines(view: AuditorView | BuyerView, layout: str, hints: bool) -> list[
 
     def line(number: int, price: int) -> str:
         hint = " under" if price < estimate else " over" if price > estimate else " level"
-        return layout.format(supplier=f"supplier_{number}", remark=remarks.get(number, ""), price=f"{price}{hint * hints}")
+        return layout.format(
+            supplier=f"supplier_{number}", remark=remarks.get(number, ""), price=f"{price}{hint * hints}"
+        )
 
     return [f"Bids against the estimate of {estimate}:", *(line(*bid) for bid in view.bids.items())]
 

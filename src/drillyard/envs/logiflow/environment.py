@@ -21,8 +21,7 @@ from drillyard.envs.simulator import Game, Simulator
 def read_move(text: str, source: int, brief: bool = False) -> Move:
     action = parse_object(text)
     if brief:
-        refuse_other_keys(action, "reasoning", "dest_node")
-        action |= {"source_node": source, "shipment_volume": TRUCK_VOLUMES[-1]}
+        action = {"source_node": source, "shipment_volume": TRUCK_VOLUMES[-1]} | action
     refuse_other_keys(action, "reasoning", "source_node", "dest_node", "target_hub", "shipment_volume")
     exits = EXITS[source]
     if "target_hub" in action and "dest_node" not in action:

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from random import Random
 
-from drillyard.envs.logiflow.network import NODES, NORMAL, RETAILERS, SUPPLIERS, TRAFFIC_CHANGE, TRAFFIC_LOAD, Event, Level
+from drillyard.envs.logiflow.network import (
+    NODES,
+    NORMAL,
+    RETAILERS,
+    SUPPLIERS,
+    TRAFFIC_CHANGE,
+    TRAFFIC_LOAD,
+    Event,
+    Level,
+)
 from drillyard.seeds import derive_rng
 
 
@@ -58,5 +67,7 @@ def draw_traffic(seed: int, steps: int) -> tuple[tuple[int, ...], ...]:
     rng = derive_rng("traffic", seed)
     traffic = [tuple(rng.randint(*TRAFFIC_LOAD) for _ in NODES)]
     for _ in range(steps):
-        traffic.append(tuple(rng.randint(*TRAFFIC_LOAD) if rng.random() < TRAFFIC_CHANGE else was for was in traffic[-1]))
+        traffic.append(
+            tuple(rng.randint(*TRAFFIC_LOAD) if rng.random() < TRAFFIC_CHANGE else was for was in traffic[-1])
+        )
     return tuple(traffic)

@@ -80,5 +80,8 @@ def draw_crisis(seed: int, level: Level) -> Crisis:
 def with_mild_disruptions(crisis: Crisis, seed: int) -> Crisis:
     """Most disruptions of a route cost an hour, so that going round one may cost more than it saves."""
     rng = derive_rng("mild", seed)
-    mild = [replace(one, hours=1) if one.target in ROUTES and rng.random() < MILD_SHARE else one for one in crisis.disruptions]
+    mild = [
+        replace(one, hours=1) if one.target in ROUTES and rng.random() < MILD_SHARE else one
+        for one in crisis.disruptions
+    ]
     return replace(crisis, disruptions=tuple(mild))

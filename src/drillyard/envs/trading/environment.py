@@ -59,7 +59,10 @@ class Session(Game):
 
     def turn(self) -> Turn:
         view = observe(self.desk, self._options.technicals, self._options.swings)
-        messages, schema = prompts.messages(view, self._wording.at(self.now)), prompts.order_schema(bool(view.technicals))
+        messages, schema = (
+            prompts.messages(view, self._wording.at(self.now)),
+            prompts.order_schema(bool(view.technicals)),
+        )
         return Turn(messages=messages, schema=schema, index=self.now, view=view)
 
     def play(self, text: str) -> Verdict:

@@ -3,7 +3,7 @@ name: auditron
 env:
   id: auditron
   others: model
-  options: {reasons: true}
+  options: {reasons: true, careless: 0.5, hints: false, layouts: true}
 model: {base: Qwen/Qwen2.5-7B-Instruct}
 scenarios: {train: 2400, heldout: 450}
 decoding: {reasoning_tokens: 128}
@@ -21,3 +21,4 @@ train:
     # An episode's weight is a product over hundreds of tokens, which rounding alone would scatter.
     vllm_importance_sampling_mode: token_truncate
 evaluate: {episodes: 45, unconstrained: 100}
+promote: {regression: {label: careless}}

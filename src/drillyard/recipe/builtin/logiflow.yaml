@@ -2,7 +2,7 @@
 name: logiflow
 env:
   id: logiflow
-  options: {reasoning: true}
+  options: {reasoning: true, traffic: true, layouts: true}
 model: {base: Qwen/Qwen2.5-0.5B-Instruct}
 scenarios: {train: 3200, heldout: 400}
 train:
@@ -19,3 +19,4 @@ train:
     scale_rewards: batch
     warmup_steps: 5
 evaluate: {episodes: 30, unconstrained: 100}
+promote: {regression: {label: traffic}}

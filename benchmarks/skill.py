@@ -1,0 +1,236 @@
+"""Seconds of training until SmolLM2-135M has a fixed held-out skill, by each method. See docs/learning.md."""
+
+import argparse
+import gc
+import json
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from datasets import Dataset
+from huggingface_hub import snapshot_download
+from peft import PeftModel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoModelForCausalLM
+from trl import GRPOConfig, GRPOTrainer
+
+from drillyard.context.run import build_environment
+from drillyard.envs import Span
+from drillyard.envs.protocol import Split
+from drillyard.envs.splits import draw_scenarios
+from drillyard.models.policy import model_policy
+from drillyard.recipe import load_recipe
+from drillyard.rollout.loop import play
+from drillyard.rollout.policy import ScriptedPolicy, scripted_policies
+from drillyard.stats.intervals import Returns, paired_difference
+from drillyard.training.grpo import GrpoRun
+from drillyard.training.learner import Learner
+from drillyard.training.warm_start import warm_start
+
+BAKERY = str(Path(__file__).parents[1] / "examples/bakery/recipe.yaml")
+#: The model plays held-out scenarios after every so many seconds of training. That play is not timed.
+PERIOD, SCENARIOS = 20, 64
+#: The others get this many times the seconds that the default needed, which itself gets the limit.
+PATIENCE, LIMIT = 2.5, 240
+ENDLESS = ("steps=10000", "validate_every=0", "checkpoint_every=10000", "trl.lr_scheduler_type=constant_with_warmup")
+
+
+@dataclass(frozen=True)
+class Task:
+    recipe: str
+    settings: Sequence[str]
+    #: Skill is 0 for random legal play, and 1 for the expert.
+    target: float
+    #: The first release's settings under `train`, where they differ from `RELEASE`.
+    release: Sequence[str] = ()
+
+
+RELEASE = (
+    *("method=grpo", "warm_start_steps=8", "learning_rate=3e-4", "entropy_bonus=0.2", "form_weight=0"),
+    "trl.scale_rewards=batch",
+)
+#: LogiFlow and trading are as the first release had them.
+TASKS = {
+    "logiflow": Task("logiflow-quick", ["env={id: logiflow, options: {sight: 1}}"], 0.7),
+    "trading": Task(
+        "trading-quick",
+        ["env={id: trading, options: {hours: 24, technicals: false}}"],
+        0.7,
+        ["warm_start_steps=0", "scenarios_per_step=10", "group_size=6"],
+    ),
+    "bakery": Task(BAKERY, [], 0.9),
+}
+
+
+class _DoneError(Exception):
+    pass
+
+
+class Trial:
+    """One method's training on one task and seed, under a clock that stops while the model is tested."""
+
+    def __init__(self, task: Task, seed: int, train: Sequence[str], scenarios: int = SCENARIOS) -> None:
+        defaults = "train={max_new_tokens: 32, trl: {warmup_steps: 5}}"
+        own = [defaults, *(f"train.{setting}" for setting in (*ENDLESS, *train))]
+        self.recipe = load_recipe(task.recipe, [*task.settings, f"seed={seed}", "compute={precision: float32}", *own])
+        self.env = build_environment(self.recipe)
+        base = snapshot_download(self.recipe.model.base, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        self.learner = Learner(self.recipe, Path(base))
+        self.training, self.heldout = self._draw("train", 1024), self._draw("heldout", scenarios)
+        self.after_step: Callable[[], None] = lambda: None
+        self.limit = math.inf
+        gc.collect()
+
+    def returns(self, script: str | None = None) -> Returns:
+        self.learner.engine.reset_cache()
+        model = model_policy(self.learner.engine, self.learner.chat, self.recipe)
+        policy = scripted_policies(self.env.scripts())[script] if script else model
+        returns = {one.scenario.id: one.total for one in play(self.env, policy, self.heldout, seed=0)}
+        self.learner.engine.reset_cache()
+        return returns
+
+    def run(self, method: Callable[["Trial"], None], limit: float, target: float | None) -> tuple[float, float]:
+        """The seconds until the target, which are infinite if the limit came first, and the last skill."""
+        random = ScriptedPolicy(self.env.scripts().legal or (lambda *_: ""))
+        low = fmean(one.total or 0 for one in play(self.env, random, self.heldout, seed=0, samples=16))
+        high = fmean(value or 0 for value in self.returns("expert").values())
+        started, due, found = time.perf_counter(), PERIOD, [math.inf, math.nan]
+
+        def after_step() -> None:
+            nonlocal started, due
+            seconds = time.perf_counter() - started
+            if target is not None and seconds >= min(due, limit):
+                found[1] = (fmean(value or 0 for value in self.returns().values()) - low) / (high - low)
+                found[0] = seconds if found[1] >= target else math.inf
+                started, due = time.perf_counter() - seconds, seconds + max(PERIOD, seconds / 3)
+            if seconds >= limit or found[0] < math.inf:
+                raise _DoneError
+
+        self.after_step, self.limit = after_step, limit
+        with suppress(_DoneError):
+            method(self)
+        return found[0], found[1]
+
+    def warm_start(self, script: str, steps: int) -> None:
+        learner, settings = self.learner, self.recipe.train.model_copy(update={"warm_start_steps": steps})
+        teacher = getattr(self.env.scripts(), script)
+        warm_start(learner.engine, learner.chat, self.env, teacher, self.training, settings, self.recipe.seed)
+
+    def _draw(self, split: Split, count: int) -> list[Any]:
+        span = Span(self.recipe.scenarios.start == "middle", 1)
+        return draw_scenarios(self.env, split, count, self.env.difficulties, span, self.recipe.seed)
+
+
+def drillyard(trial: Trial) -> None:
+    trial.warm_start("legal", trial.recipe.train.warm_start_steps)
+    with TemporaryDirectory() as scratch:
+        no_checkpoints: Any = None
+        run = GrpoRun(trial.learner, trial.env, trial.training, no_checkpoints, lambda _: trial.after_step())
+        run.train(Path(scratch))
+
+
+def imitation(trial: Trial) -> None:
+    with register_optimizer_step_post_hook(lambda *_: trial.after_step()):
+        trial.warm_start("expert", 10_000)
+
+
+def stock(trial: Trial) -> None:
+    """GRPOTrainer has no grammar, so it gets the warm start that teaches the answer's form."""
+
+    def reward(completions: list[Any], index: list[int], **_: Any) -> list[float]:
+        texts = [ScriptedPolicy(lambda *_, text=one[0]["content"]: text) for one in completions]  # type: ignore[misc]
+        return [
+            play(trial.env, p, [trial.training[i]], seed=0)[0].total or 0 for p, i in zip(texts, index, strict=True)
+        ]
+
+    def stop(*_: object) -> None:
+        raise _DoneError
+
+    # One of its steps can outlast the limit.
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(math.ceil(trial.limit))
+    trial.warm_start("legal", 8)
+    train, turns = trial.recipe.train, [trial.env.start(one).turn() for one in trial.training]
+    rows = [{"prompt": list(turn.messages), "index": index} for index, turn in enumerate(turns) if turn]
+    with TemporaryDirectory() as scratch, register_optimizer_step_post_hook(lambda *_: trial.after_step()):
+        trial.learner.save(Path(scratch))
+        base = AutoModelForCausalLM.from_pretrained(trial.learner.base, dtype="float32")
+        model = PeftModel.from_pretrained(base, scratch, is_trainable=True)
+        # The engine's copy of the model, which is the one that is tested, shares the trained weights.
+        for name, weight in trial.learner.engine.model.named_parameters():
+            model.get_parameter(name).data = weight.data
+        config = GRPOConfig(
+            scratch,
+            learning_rate=train.learning_rate,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=train.scenarios_per_step * train.group_size // 2,
+            num_generations=train.group_size,
+            max_completion_length=train.max_new_tokens,
+            activation_checkpointing=False,
+            use_cpu=True,
+            bf16=False,
+            report_to="none",
+        )
+        tokenizer, dataset = trial.learner.chat.tokenizer, Dataset.from_list(rows)
+        try:
+            GRPOTrainer(model, reward, config, train_dataset=dataset, processing_class=tokenizer).train()
+        finally:
+            signal.alarm(0)
+
+
+def race(name: str, seed: int, methods: Sequence[str]) -> dict[str, tuple[float, float]]:
+    task = TASKS[name]
+    contenders = {
+        "release": (drillyard, [*RELEASE, *task.release]),
+        "imitation": (imitation, ["warm_start_learning_rate=5e-4"]),
+        "stock": (stock, [*RELEASE, *task.release]),
+    }
+    results = {"default": Trial(task, seed, []).run(drillyard, LIMIT, task.target)}
+    limit = PATIENCE * min(LIMIT, results["default"][0])
+    for method in methods:
+        results[method] = Trial(task, seed, contenders[method][1]).run(contenders[method][0], limit, task.target)
+    return results
+
+
+def showcase(seed: int) -> dict[str, str]:
+    """The bakery's recipe against imitation for as long, and against the script."""
+    task, steps = TASKS["bakery"], load_recipe(BAKERY).train.steps
+    ours, started = Trial(task, seed, [f"steps={steps}", "trl.lr_scheduler_type=linear"], 200), time.perf_counter()
+    ours.run(drillyard, math.inf, None)
+    seconds, imitator = time.perf_counter() - started, Trial(task, seed, ["warm_start_learning_rate=5e-4"], 200)
+    imitator.run(imitation, seconds, None)
+    returns, rivals = ours.returns(), {"imitation": imitator.returns(), "script": ours.returns("expert")}
+    gains = {f"over {name}": str(paired_difference(returns, theirs)) for name, theirs in rivals.items()}
+    return {"seconds": f"{seconds:.0f}", **gains}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="*", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 202, 303])
+    parser.add_argument("--methods", nargs="*", default=["release", "imitation", "stock"])
+    parser.add_argument("--showcase", action="store_true", help="run the showcase instead")
+    asked = parser.parse_args()
+    if asked.showcase:
+        for seed in asked.seeds:
+            print(json.dumps({"seed": seed, **showcase(seed)}), flush=True)
+        return
+    for name in asked.tasks:
+        races = []
+        for seed in asked.seeds:
+            races.append(race(name, seed, asked.methods))
+            cells = [f"{method} {seconds:.0f} s (skill {skill:.2f})" for method, (seconds, skill) in races[-1].items()]
+            print(f"{name}, seed {seed}: {', '.join(cells)}", flush=True)
+        medians = [f"{method} {median(one[method][0] for one in races):.0f} s" for method in races[0]]
+        print(f"{name}, median: {', '.join(medians)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+# Whole easy recoveries with all six tools, on two CPU cores. The expert labels each turn that the model reaches.
+name: shipment-cpu
+env:
+  id: shipment
+  difficulty: [easy]
+  options: {max_calls: 2, history: false, mild: true, layouts: true}
+model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
+scenarios: {train: 512, heldout: 100, start: beginning, horizon: null}
+train:
+  method: dagger
+  steps: 48
+  scenarios_per_step: 2
+  max_new_tokens: 96
+  validate_every: 0
+  trl: {warmup_steps: 5}
+# The held-out scenarios are whole episodes already.
+evaluate: {episodes: 0, only_needed: true}
+promote: {confirm_scenarios: 100}

@@ -1,0 +1,54 @@
+import re
+from collections import Counter
+
+import pytest
+
+from drillyard.context.run import build_environment
+from drillyard.envs import Span
+from drillyard.envs.catalogue import builtin_environments
+from drillyard.envs.layouts import Layouts
+from drillyard.envs.splits import draw_scenarios, split_of
+from drillyard.recipe import Recipe, load_recipe
+from drillyard.records.manifest import digest_of
+from drillyard.rollout.loop import play
+from drillyard.rollout.policy import ScriptedPolicy
+
+#: Of what earlier releases showed and paid with the default options.
+RELEASED = {
+    "auditron": "c67afa2fe0af",
+    "dispatch": "e8b9ba8bb240",
+    "logiflow": "2b8ef12f9d5c",
+    "shipment": "87ccef03f91b",
+    "trading": "cc0eafe3d287",
+}
+
+
+def played(env, split, count):
+    scenarios = draw_scenarios(env, split, count, env.difficulties, Span(True, 1), 0, list(env.seats.values())[-2:])
+    return play(env, ScriptedPolicy(env.scripts().legal), scenarios, seed=0)
+
+
+def fingerprint(name):
+    episodes = played(build_environment(Recipe(name=name, env=name)), "heldout", 6)
+    return digest_of([[f"{one.total:.6f}", one.transitions[0].turn.messages] for one in episodes])[:12]
+
+
+@pytest.mark.parametrize("name", builtin_environments())
+def test_a_recipe_without_the_new_options_keeps_its_prompts_and_rewards(name):
+    assert fingerprint(name) == RELEASED[name]
+
+
+def test_only_heldout_episodes_have_the_heldout_layout():
+    layouts = Layouts(("a", "b"), heldout="c")
+    seen = Counter((split_of(str(seed)), layouts.of_episode(seed, True).at(0)) for seed in range(200))
+    assert set(seen) == {("heldout", "c"), *((split, one) for split in ("train", "validation") for one in "ab")}
+
+
+@pytest.mark.parametrize("name", builtin_environments())
+def test_no_heldout_prompt_repeats_a_training_prompt_with_other_numbers(name):
+    env = build_environment(load_recipe(f"{name}-quick"))
+    train, heldout = (
+        {re.sub(r"[\d.]+", "", one.transitions[0].turn.messages[-1]["content"]) for one in played(env, split, 12)}
+        for split in ("train", "heldout")
+    )
+    assert len(train) >= 4 and not train & heldout
