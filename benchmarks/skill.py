@@ -83,7 +83,7 @@ class Trial:
         self.env = build_environment(self.recipe)
         base = snapshot_download(self.recipe.model.base, allow_patterns=["*.json", "*.txt", "*.safetensors"])
         self.learner = Learner(self.recipe, Path(base))
-        self.training, self.heldout = self._draw("train", 1024), self._draw("heldout", scenarios)
+        self.training, self.heldout = self._draw("train", 1280), self._draw("heldout", scenarios)
         self.after_step: Callable[[], None] = lambda: None
         self.limit = math.inf
         gc.collect()
@@ -201,10 +201,12 @@ def race(name: str, seed: int, methods: Sequence[str]) -> dict[str, tuple[float,
 
 def showcase(seed: int) -> dict[str, str]:
     """The bakery's recipe against imitation for as long, and against the script."""
-    task, steps = TASKS["bakery"], load_recipe(BAKERY).train.steps
-    ours, started = Trial(task, seed, [f"steps={steps}", "trl.lr_scheduler_type=linear"], 200), time.perf_counter()
+    task, train = TASKS["bakery"], load_recipe(BAKERY).train
+    shape = [f"scenarios_per_step={train.scenarios_per_step}", f"lora={train.lora and train.lora.model_dump_json()}"]
+    ours = Trial(task, seed, [*shape, f"steps={train.steps}", f"trl={train.trl.model_dump_json()}"], 200)
+    started = time.perf_counter()
     ours.run(drillyard, math.inf, None)
-    seconds, imitator = time.perf_counter() - started, Trial(task, seed, ["warm_start_learning_rate=5e-4"], 200)
+    seconds, imitator = time.perf_counter() - started, Trial(task, seed, [*shape, "warm_start_learning_rate=5e-4"], 200)
     imitator.run(imitation, seconds, None)
     returns, rivals = ours.returns(), {"imitation": imitator.returns(), "script": ours.returns("expert")}
     gains = {f"over {name}": str(paired_difference(returns, theirs)) for name, theirs in rivals.items()}

@@ -21,7 +21,7 @@ from drillyard.training.lessons import Tutor
 from drillyard.training.method import choose_method
 from drillyard.training.muon import UPDATE_SIZE, Muon
 from drillyard.training.preemption import Preemption
-from drillyard.training.ranking import RankingUpdate, pairwise_loss
+from drillyard.training.ranking import RankingUpdate, ranking_loss
 from tests.support.engines import learner, take_gradients
 from tests.support.signal_env import Signal
 from tests.support.vault_env import PEEK, Vault, opening
@@ -37,14 +37,19 @@ def drawn(env, count):
 
 def test_under_noise_a_pair_is_ordered_by_its_mean_returns_and_not_by_which_wins_more_often():
     logits = torch.zeros(2, requires_grad=True)
-    sum(pairwise_loss(logits, torch.tensor([earned, 0.0])) for earned in (-1, -1, -1, 4)).backward()
+    sum(ranking_loss(logits, torch.tensor([earned, 0.0])) for earned in (-1, -1, -1, 4)).backward()
     assert logits.grad[0] < 0 < logits.grad[1]
 
 
 def test_a_better_answer_that_has_become_unlikely_keeps_its_gradient():
     logits = torch.tensor([-30.0, 0.0], requires_grad=True)
-    pairwise_loss(logits.log_softmax(0), torch.tensor([1.0, 0.0])).backward()
+    ranking_loss(logits.log_softmax(0), torch.tensor([1.0, 0.0])).backward()
     assert logits.grad.tolist() == pytest.approx([-1, 1])
+
+
+def test_an_answer_is_taught_by_its_lead_over_the_others_that_the_model_would_give():
+    logprobs, returns = torch.tensor([0.2, 0.6, 0.2]).log(), torch.tensor([4.0, 2.0, -2.0])
+    assert ranking_loss(logprobs, returns).item() == pytest.approx(-(4 - 1) * logprobs[0] - (2 - 1) * logprobs[1])
 
 
 def test_a_muon_step_is_pytorchs():
@@ -83,8 +88,7 @@ def test_the_gradient_is_that_of_the_stated_loss_however_the_passes_are_cut(tiny
             parting, [row.sampled[parting] for row in lesson.rows]
         ]
         best = lesson.returns.index(1)
-        wrong = torch.cat([logprobs[:best], logprobs[best + 1 :]])
-        loss += -torch.nn.functional.logsigmoid(logprobs[best] - wrong).sum() / 3 / ((2 / 9) ** 0.5 + 1e-4)
+        loss += -logprobs.log_softmax(0)[best] / ((2 / 9) ** 0.5 + 1e-4)
         loss += -made.recipe.train.form_weight * (whole[best] - logprobs[best] + logprobs.logsumexp(0))
     (loss / 4).backward()
     assert metrics["loss"] == pytest.approx(loss.item() / 4, rel=1e-4)

@@ -58,8 +58,8 @@ class TrlSettings(Section):
     """The number of steps over which the learning rate rises. A value below 1 is a share of all steps."""
     weight_decay: Real = Field(0.0, ge=0)
     """The optimiser's weight decay."""
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
-    """The schedule of the learning rate."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"] = "linear"
+    """The schedule of the learning rate. `warmup_stable_decay` falls to 0 over the last 40% of the steps."""
     optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd", "muon"] | None = None
     """The optimiser. By default it is `adamw_torch_fused`, but `muon` for an adapter under `ranking` or `dagger`."""
     adam_beta1: Real = Field(0.9, ge=0, lt=1)

@@ -1,13 +1,13 @@
 """The loss of a step of ranking or DAgger.
 
-Where every legal answer of a turn has been played, nothing is sampled. For each pair of answers of which a earned
-more than b, with p normalised over the legal answers:
+Where every legal answer of a turn has been played, nothing is sampled. With p normalised over the legal answers, an
+answer's advantage is its return less the mean return of the others under p:
 
-    loss = (R(a) - R(b)) / spread * -log sigmoid(log p(a) - log p(b))
+    loss = -sum over answers of max(0, advantage(a)) / spread * log p(a)
 
-It is averaged over a turn's pairs and the step's turns, and `spread` is the returns' standard deviation within turns.
-Unlike a policy gradient, it keeps its slope where the better answer has become unlikely. The weight is linear in the
-returns, so under noise a pair is ordered by its mean returns, and not by which wins more often.
+It is averaged over the step's turns, and `spread` is the returns' standard deviation within turns. Unlike a policy
+gradient, it keeps its slope where the better answer has become unlikely. The weight is linear in the returns, so under
+noise two answers are ordered by their mean returns, and not by which wins more often.
 
 The form term is taken on the best answer: -form_weight * log P(the tokens that go on to a legal answer), summed over
 its tokens. A turn that the expert labels has the loss -log p(the expert's answer), without a grammar.
@@ -32,10 +32,12 @@ from drillyard.training.lessons import Lesson, Lessons
 from drillyard.training.update import StepUpdate, Sums
 
 
-def pairwise_loss(logprobs_a: Tensor, returns_a: Tensor) -> Tensor:
-    gains_ab = (returns_a[:, None] - returns_a).clamp(min=0)
-    pairs = max(1, len(returns_a) * (len(returns_a) - 1) // 2)
-    return (gains_ab * torch.nn.functional.softplus(logprobs_a - logprobs_a[:, None])).sum() / pairs
+def ranking_loss(logits_a: Tensor, returns_a: Tensor) -> Tensor:
+    logprobs_a = logits_a.log_softmax(0)
+    if len(logprobs_a) == 1:
+        return logprobs_a.sum()
+    others_ab = logprobs_a.detach().repeat(len(logprobs_a), 1).fill_diagonal_(-torch.inf).softmax(dim=1)
+    return -((returns_a - others_ab @ returns_a).clamp(min=0) * logprobs_a).sum()
 
 
 class RankingUpdate(StepUpdate):
@@ -63,7 +65,7 @@ class RankingUpdate(StepUpdate):
 
     def _learn(self) -> None:
         engine, rows = self._engine, self._rows
-        # A pair's gradient needs both its answers, so a turn that spans passes is scored beforehand.
+        # An answer's gradient needs all of its turn's, so a turn that spans passes is scored beforehand.
         passes = Counter(index for batch in engine.batches(rows) for index in set(self._lessons_r[batch]))
         split = [index for index, lesson in enumerate(self._lessons_r) if passes[lesson] > 1]
         for index, scores in zip(split, engine.score_all([rows[index] for index in split]), strict=True):
@@ -80,7 +82,7 @@ class RankingUpdate(StepUpdate):
         for index in indices:
             logprobs_a, returns = self._of(index, logprobs_r), self._lessons[index].returns
             scaled_a = logprobs_a.new_tensor([(value - returns[0]) / self._spread for value in returns])
-            total = total + (pairwise_loss(logprobs_a, scaled_a) if returns else -logprobs_a.sum())
+            total = total + (ranking_loss(logprobs_a, scaled_a) if returns else -logprobs_a.sum())
         return total / self._turns
 
     def _sums(self) -> Sums:

@@ -29,6 +29,7 @@ Collect = Callable[[int], Sequence[Example] | Lessons]
 
 #: Drillyard applies these itself. With a `beta`, TRL would load a reference model of its own.
 _APPLIED_HERE = {"beta", "num_iterations", "num_train_epochs", "optim", "report_to", "warmup_ratio", "warmup_steps"}
+DECAY_SHARE = 0.4
 _OWN_TRACKERS = {"none", "mlflow", "tensorboard"}
 
 
@@ -39,12 +40,14 @@ def grpo_config(recipe: Recipe, hardware: Hardware, steps: int, folder: Path) ->
         raise InputError(
             f"train.trl.report_to names {missing[0]}, which is not installed. Run `pip install {missing[0]}`."
         )
+    decay = {"num_decay_steps": round(DECAY_SHARE * steps), "decay_type": "linear"}
     config = GRPOConfig(
         output_dir=str(folder),
         run_name=recipe.name,
         max_steps=steps,
         learning_rate=settings.learning_rate,
         warmup_steps=trl.warmup_ratio or trl.warmup_steps,
+        lr_scheduler_kwargs=decay if trl.lr_scheduler_type == "warmup_stable_decay" else None,
         max_completion_length=settings.max_new_tokens,
         # A checkpoint holds no rollouts, so it waits for the last iteration on a batch.
         save_steps=settings.checkpoint_every + -settings.checkpoint_every % trl.num_iterations,

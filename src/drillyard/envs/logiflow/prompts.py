@@ -14,8 +14,10 @@ LAYOUTS = Layouts(
     (
         "load {load}%, {state}: node {node}",
         "node {node}: {state}, load {load}%",
-        "{state} node {node}, load {load}%",
         "node {node} has load {load}% and is {state}",
+        "node {node} ({state}), load {load}%",
+        "node {node}: load {load}%; {state}",
+        "load {load}% ({state}) at node {node}",
     ),
     heldout="node {node} (load {load}%, {state})",
 )

@@ -28,6 +28,7 @@ class Account:
     #: Oldest first, and all on one side.
     lots: tuple[Lot, ...] = ()
     fees: float = 0.0
+    commission: float = COMMISSION
 
     @property
     def side(self) -> int:
@@ -51,10 +52,10 @@ class Account:
             self._settle(oldest._replace(units=closed), price)
             self.lots = (oldest._replace(units=oldest.units - closed), *rest) if closed < oldest.units else (*rest,)
             units -= closed
-        stake = min(units * price, self.cash / (1 + COMMISSION))
+        stake = min(units * price, self.cash / (1 + self.commission))
         if may_open and stake >= DUST:
-            self.fees += stake * COMMISSION
-            self.cash = max(0.0, self.cash - stake * (1 + COMMISSION))
+            self.fees += stake * self.commission
+            self.cash = max(0.0, self.cash - stake * (1 + self.commission))
             self.lots += (Lot(side, stake / price, price, stop, target),)
 
     def close_triggered(self, price: float) -> None:
@@ -68,6 +69,6 @@ class Account:
         self.lots = tuple(kept)
 
     def _settle(self, lot: Lot, price: float) -> None:
-        fee = lot.units * price * COMMISSION
+        fee = lot.units * price * self.commission
         self.fees += fee
         self.cash += lot.worth(price) - fee

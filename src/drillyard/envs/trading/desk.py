@@ -8,10 +8,11 @@ from typing import Self
 from drillyard.envs.trading.account import FLAT, STARTING_CASH, Account
 from drillyard.envs.trading.governance import Order, govern, scripted_allocation, scripted_risk_limits
 from drillyard.envs.trading.indicators import Chart
-from drillyard.envs.trading.market import CANDLES_PER_DAY, draw_market
+from drillyard.envs.trading.market import draw_market
 from drillyard.envs.trading.regimes import Level
 
 RUIN = 0.1 * STARTING_CASH
+CANDLES_PER_DAY = 24
 
 
 @dataclass(slots=True)
@@ -76,7 +77,7 @@ class Desk:
     def __init__(self, seed: int, level: Level, steps: int) -> None:
         self.steps = steps
         self.market = draw_market(seed, level, steps)
-        self.account = Account()
+        self.account = Account(commission=level.commission)
         self.ledger = Ledger()
         self.consult_managers()
 

@@ -58,7 +58,7 @@ class Session(Game):
         return self.desk.over
 
     def turn(self) -> Turn:
-        view = observe(self.desk, self._options.technicals, self._options.swings)
+        view = observe(self.desk, self._options.technicals)
         messages, schema = (
             prompts.messages(view, self._wording.at(self.now)),
             prompts.order_schema(bool(view.technicals)),
@@ -105,7 +105,7 @@ class Trading(Simulator):
     class Options(Environment.Options):
         hours: int = Field(100, ge=24, le=500)
         technicals: bool = True
-        swings: bool = False
+        thin: bool = False
         layouts: bool = False
 
     difficulties = tuple(LEVELS)
@@ -113,7 +113,7 @@ class Trading(Simulator):
 
     def game(self, seed: int, difficulty: str) -> Session:
         options, level = self.options, LEVELS[difficulty]
-        desk = Desk(seed, level.with_swings() if options.swings else level, options.hours)
+        desk = Desk(seed, level.thinned() if options.thin else level, options.hours)
         return Session(desk, options, prompts.LAYOUTS.of_episode(seed, options.layouts))
 
     def scripts(self) -> Scripts:

@@ -9,7 +9,6 @@ from random import Random
 
 from drillyard.envs.trading.indicators import Candle, Chart, read_charts
 from drillyard.envs.trading.regimes import Level, Regime
-from drillyard.seeds import derive_rng
 
 #: Candles before the first step, so that the indicators have settled.
 HISTORY = 30
@@ -17,7 +16,6 @@ OPENING_PRICES = (45_000, 55_000)
 #: No candle moves further. With the widest stop, a short can then never lose more than its margin.
 MAX_MOVE = 0.25
 TYPICAL_VOLUME = 1000
-CANDLES_PER_DAY = 24
 
 
 @dataclass(frozen=True)
@@ -39,12 +37,10 @@ def draw_market(seed: int, level: Level, steps: int) -> Market:
     rng = Random(seed)
     phases = list(_phases(rng, level, steps + 1))
     price = rng.uniform(*OPENING_PRICES)
-    phases = _swinging(seed, phases[:1] * (HISTORY + 1) + phases)
     candles = []
-    for regime, drift in phases[:-1]:
+    for regime, drift in phases[:1] * (HISTORY + 1) + phases[:-1]:
         candles.append(_candle(rng, price, regime, drift))
         price = candles[-1].close
-    phases = phases[HISTORY + 1 :]
     return Market(
         charts=tuple(read_charts(candles, HISTORY)),
         drifts=tuple(drift for _, drift in phases),
@@ -60,15 +56,6 @@ def _phases(rng: Random, level: Level, count: int) -> Iterator[tuple[Regime, flo
         for step in range(first, last):
             turned = regime.reverses and step >= (first + last) / 2
             yield regime, -regime.drift if turned else regime.drift
-
-
-def _swinging(seed: int, phases: list[tuple[Regime, float]]) -> list[tuple[Regime, float]]:
-    """Adds each regime's swing to its drift. The time of day at which the swing peaks is hidden."""
-    pace, offset = math.tau / CANDLES_PER_DAY, derive_rng("swing", seed).uniform(0, math.tau)
-    return [
-        (regime, drift + regime.swing * pace * math.cos(offset + pace * hour))
-        for hour, (regime, drift) in enumerate(phases)
-    ]
 
 
 def _candle(rng: Random, price: float, regime: Regime, drift: float) -> Candle:

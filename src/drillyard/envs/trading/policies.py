@@ -13,19 +13,17 @@ from drillyard.envs.trading.view import View
 
 #: A move counts as a trend when it is this many times what noise alone would typically bring.
 TREND_SIGMAS = 0.8
-#: Where prices swing, a move of this many percent is taken for a swing, and one below the first is not worth the fees.
-SWING_PERCENT = (0.3, 1.9)
+#: In a thin market, it must also be this many percent to be worth the commission.
+THIN_PERCENT = 1.5
 
 _OUTLOOK_OF = {side: name for name, side in OUTLOOKS.items()}
 
 
 def trend(view: View) -> int:
-    """Where the expert expects the price to go."""
-    side, size = LONG if view.momentum_percent > 0 else SHORT, abs(view.momentum_percent)
-    if view.swings:
-        return FLAT if size < SWING_PERCENT[0] else -side if size <= SWING_PERCENT[1] else side
     noise = view.volatility_percent * math.sqrt(MOMENTUM_CANDLES)
-    return FLAT if size <= TREND_SIGMAS * noise else side
+    if abs(view.momentum_percent) <= max(TREND_SIGMAS * noise, THIN_PERCENT * view.is_thin):
+        return FLAT
+    return LONG if view.momentum_percent > 0 else SHORT
 
 
 def _answer(turn: Turn, outlook: int, side: int, size: float) -> str:
@@ -43,7 +41,7 @@ def _expert(turn: Turn, rng: Random) -> str:
 
 
 def _contrarian(turn: Turn, rng: Random) -> str:
-    side = -(turn.view.swings and trend(turn.view)) or (SHORT if turn.view.momentum_percent > 0 else LONG)
+    side = SHORT if turn.view.momentum_percent > 0 else LONG
     return _answer(turn, side, side, SIZES[-1])
 
 

@@ -35,9 +35,8 @@ _RULES = (
 )
 _STOPS = (
     " Add sl and tp, the prices at which the trade closes with a loss or a gain; sl must be within 20% of the price. "
-    "0 sets them 2% and 4% away. Selling what you do not hold opens a short. Each fill costs 0.1%."
+    "0 sets them 2% and 4% away. Selling what you do not hold opens a short."
 )
-_SWINGS = " The price may trend or swing."
 
 
 def messages(view: View, layout: str) -> tuple[Message, ...]:
@@ -51,7 +50,9 @@ def messages(view: View, layout: str) -> tuple[Message, ...]:
         change=_change(view.momentum_percent),
         hours=MOMENTUM_CANDLES,
     )
-    rules = _RULES + _STOPS * bool(view.technicals) + _SWINGS * view.swings
+    rules = _RULES + _STOPS * bool(view.technicals)
+    if view.technicals or view.is_thin:
+        rules += f" Each fill costs {view.commission_percent}%."
     return {"role": "system", "content": rules}, {"role": "user", "content": status}
 
 

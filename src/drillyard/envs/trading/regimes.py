@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from drillyard.envs.trading.account import COMMISSION
+
 
 @dataclass(frozen=True)
 class Regime:
@@ -13,8 +15,6 @@ class Regime:
     degrees_of_freedom: int
     #: The drift changes its sign halfway through.
     reverses: bool = False
-    #: How far the price swings about its trend, there and back in a day.
-    swing: float = 0.0
 
 
 # Drifts are 30 to 70% of the noise. In a real market they are a few percent, and no episode could tell skill from luck.
@@ -26,7 +26,9 @@ SIDEWAYS_CHOPPY = Regime(0, 0.0050, 0.01, 0.015, 6)
 MEAN_REVERT = Regime(0, 0.0025, 0, 0, 15)
 CRASH = Regime(-0.0053, 0.0090, 0.05, 0.03, 3)
 BUBBLE_POP = Regime(0.0050, 0.0075, 0, 0, 4, reverses=True)
-DAILY_SWING = Regime(0, 0.0010, 0, 0, 30, swing=0.0065)
+LULL = Regime(0, 0.0015, 0, 0, 15)
+#: In a thin market, a fill costs more than a lull can pay.
+THIN_COMMISSION = 0.007
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,12 @@ class Level:
     regimes: tuple[Regime, ...]
     #: The chances of one, two... regimes in an episode.
     segment_chances: tuple[float, ...]
+    commission: float = COMMISSION
 
-    def with_swings(self) -> "Level":
-        """Two regimes in three are daily swings, in which the last twelve hours' move is undone in the next twelve."""
-        return replace(self, regimes=self.regimes + (DAILY_SWING,) * 2 * len(self.regimes))
+    def thinned(self) -> "Level":
+        """Fills are dear, and three regimes in five are lulls."""
+        regimes = self.regimes * 2 + (LULL,) * 3 * len(self.regimes)
+        return replace(self, regimes=regimes, commission=THIN_COMMISSION)
 
 
 _MODERATE = (RECOVERY, BULL_VOLATILE, SIDEWAYS_CHOPPY, MEAN_REVERT, BEAR_STEADY)

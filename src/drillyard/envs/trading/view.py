@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from drillyard.envs.trading.account import COMMISSION
 from drillyard.envs.trading.desk import Desk
 
 
@@ -28,11 +29,14 @@ class View(NamedTuple):
     allow_new: bool
     force_reduce: bool
     technicals: Technicals | None
-    #: The rules say that prices may swing instead of trending.
-    swings: bool = False
+    commission_percent: float
+
+    @property
+    def is_thin(self) -> bool:
+        return self.commission_percent > 100 * COMMISSION
 
 
-def observe(desk: Desk, technicals: bool, swings: bool = False) -> View:
+def observe(desk: Desk, technicals: bool) -> View:
     chart = desk.chart
     return View(
         momentum_percent=round(100 * chart.momentum, 1),
@@ -43,7 +47,7 @@ def observe(desk: Desk, technicals: bool, swings: bool = False) -> View:
         allow_new=desk.risk.allow_new,
         force_reduce=desk.risk.force_reduce,
         technicals=_technicals(desk) if technicals else None,
-        swings=swings,
+        commission_percent=round(100 * desk.account.commission, 1),
     )
 
 

@@ -10,6 +10,7 @@ train:
   steps: 80
   max_new_tokens: 16
   validate_every: 0
-  trl: {warmup_steps: 5}
+  lora: {rank: 32, alpha: 64}
+  trl: {warmup_steps: 5, lr_scheduler_type: warmup_stable_decay}
 evaluate: {episodes: 9, only_needed: true}
 promote: {regression: {label: careless}}

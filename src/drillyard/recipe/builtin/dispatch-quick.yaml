@@ -11,6 +11,7 @@ train:
   scenarios_per_step: 4
   max_new_tokens: 48
   validate_every: 0
-  trl: {warmup_steps: 5}
+  lora: {rank: 32, alpha: 64}
+  trl: {warmup_steps: 5, lr_scheduler_type: warmup_stable_decay}
 evaluate: {episodes: 6, only_needed: true}
 promote: {regression: {label: values}}

@@ -12,7 +12,8 @@ train:
   scenarios_per_step: 2
   max_new_tokens: 96
   validate_every: 0
-  trl: {warmup_steps: 5}
+  lora: {rank: 32, alpha: 64}
+  trl: {warmup_steps: 5, lr_scheduler_type: warmup_stable_decay}
 # The held-out scenarios are whole episodes already.
 evaluate: {episodes: 0, only_needed: true}
 promote: {confirm_scenarios: 100}

@@ -13,6 +13,7 @@ train:
   # The grammar supplies a shipment's open route. Without it, the model must learn to find that in the prompt.
   form_weight: 0.3
   validate_every: 0
-  trl: {warmup_steps: 5}
+  lora: {rank: 32, alpha: 64}
+  trl: {warmup_steps: 5, lr_scheduler_type: warmup_stable_decay}
 evaluate: {episodes: 6, only_needed: true}
 promote: {regression: {label: mild}}
