@@ -83,7 +83,7 @@ class Trial:
         self.env = build_environment(self.recipe)
         base = snapshot_download(self.recipe.model.base, allow_patterns=["*.json", "*.txt", "*.safetensors"])
         self.learner = Learner(self.recipe, Path(base))
-        self.training, self.heldout = self._draw("train", 1280), self._draw("heldout", scenarios)
+        self.training, self.heldout = self._draw("train", 1440), self._draw("heldout", scenarios)
         self.after_step: Callable[[], None] = lambda: None
         self.limit = math.inf
         gc.collect()

@@ -1,11 +1,11 @@
 # The model learns from profit alone, and ends up better than the shop's rule of thumb.
 name: bakery
 env: {id: bakery.py:Bakery}
-scenarios: {train: 1280, heldout: 200}
+scenarios: {train: 1440, heldout: 200}
 check:
   waive: {answer-in-prompt: "The shop's rule is to copy last week's figure. The model is meant to beat it."}
 train:
-  steps: 64
+  steps: 72
   scenarios_per_step: 10
   max_new_tokens: 12
   lora: {rank: 32, alpha: 64}

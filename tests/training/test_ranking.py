@@ -47,9 +47,12 @@ def test_a_better_answer_that_has_become_unlikely_keeps_its_gradient():
     assert logits.grad.tolist() == pytest.approx([-1, 1])
 
 
-def test_an_answer_is_taught_by_its_lead_over_the_others_that_the_model_would_give():
-    logprobs, returns = torch.tensor([0.2, 0.6, 0.2]).log(), torch.tensor([4.0, 2.0, -2.0])
-    assert ranking_loss(logprobs, returns).item() == pytest.approx(-(4 - 1) * logprobs[0] - (2 - 1) * logprobs[1])
+def test_a_sure_thing_is_preferred_to_gambles_that_earn_less_though_one_of_them_always_wins():
+    logits = torch.zeros(3, requires_grad=True)
+    for _ in range(200):
+        loss = sum(ranking_loss(logits, torch.tensor([0, luck - 0.2, -luck - 0.2])) for luck in (1, -1))
+        logits.data -= 0.5 * torch.autograd.grad(loss, logits)[0]
+    assert logits[0] > logits[1:].max() + 0.3
 
 
 def test_a_muon_step_is_pytorchs():
@@ -88,7 +91,10 @@ def test_the_gradient_is_that_of_the_stated_loss_however_the_passes_are_cut(tiny
             parting, [row.sampled[parting] for row in lesson.rows]
         ]
         best = lesson.returns.index(1)
-        loss += -logprobs.log_softmax(0)[best] / ((2 / 9) ** 0.5 + 1e-4)
+        chances = logprobs.detach().softmax(0)
+        for wrong in {0, 1, 2} - {best}:
+            weight = (chances[best] + chances[wrong]) / 2 / ((2 / 9) ** 0.5 + 1e-4)
+            loss += -weight * torch.nn.functional.logsigmoid(logprobs[best] - logprobs[wrong])
         loss += -made.recipe.train.form_weight * (whole[best] - logprobs[best] + logprobs.logsumexp(0))
     (loss / 4).backward()
     assert metrics["loss"] == pytest.approx(loss.item() / 4, rel=1e-4)

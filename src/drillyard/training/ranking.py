@@ -1,13 +1,14 @@
 """The loss of a step of ranking or DAgger.
 
-Where every legal answer of a turn has been played, nothing is sampled. With p normalised over the legal answers, an
-answer's advantage is its return less the mean return of the others under p:
+Where every legal answer of a turn has been played, nothing is sampled. With p normalised over the n legal answers,
+each pair of which a earned more than b adds:
 
-    loss = -sum over answers of max(0, advantage(a)) / spread * log p(a)
+    loss = share * (R(a) - R(b)) / spread * -log sigmoid(log p(a) - log p(b))      share = (p(a) + p(b)) / (n - 1)
 
-It is averaged over the step's turns, and `spread` is the returns' standard deviation within turns. Unlike a policy
-gradient, it keeps its slope where the better answer has become unlikely. The weight is linear in the returns, so under
-noise two answers are ordered by their mean returns, and not by which wins more often.
+The shares sum to 1 and have no gradient; they spend the update on the answers that the model would give. `spread` is
+the returns' standard deviation within the step's turns, over which the loss is averaged. Unlike a policy gradient, it
+keeps its slope where the better answer has become unlikely. It is linear in the returns, so under noise a pair is
+ordered by its mean returns. Imitating the answers that turned out best would prefer a gamble to a better sure thing.
 
 The form term is taken on the best answer: -form_weight * log P(the tokens that go on to a legal answer), summed over
 its tokens. A turn that the expert labels has the loss -log p(the expert's answer), without a grammar.
@@ -33,11 +34,10 @@ from drillyard.training.update import StepUpdate, Sums
 
 
 def ranking_loss(logits_a: Tensor, returns_a: Tensor) -> Tensor:
-    logprobs_a = logits_a.log_softmax(0)
-    if len(logprobs_a) == 1:
-        return logprobs_a.sum()
-    others_ab = logprobs_a.detach().repeat(len(logprobs_a), 1).fill_diagonal_(-torch.inf).softmax(dim=1)
-    return -((returns_a - others_ab @ returns_a).clamp(min=0) * logprobs_a).sum()
+    chances_a = logits_a.detach().softmax(0)
+    shares_ab = (chances_a[:, None] + chances_a) / max(1, len(chances_a) - 1)
+    gains_ab = (returns_a[:, None] - returns_a).clamp(min=0)
+    return (shares_ab * gains_ab * torch.nn.functional.softplus(logits_a - logits_a[:, None])).sum()
 
 
 class RankingUpdate(StepUpdate):
