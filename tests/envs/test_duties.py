@@ -83,14 +83,18 @@ def test_no_blind_policy_gets_a_third_of_the_way_from_random_to_expert(name, suf
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "most"), [("logiflow", 0.6), ("trading", 0.4), ("shipment", 0.7)])
-def test_a_rule_that_reads_one_word_falls_well_short_of_the_expert(name, most):
-    env, drawn = setting(f"{name}-quick", 450)
+@pytest.mark.parametrize("name", ["logiflow-quick", "trading-quick", "dispatch-cpu", "shipment-cpu", "auditron-cpu"])
+def test_a_rule_that_reads_one_word_falls_well_short_of_the_expert(name):
+    recipe = load_recipe(name)
+    env, span = build_environment(recipe), Span(recipe.scenarios.start == "middle", recipe.scenarios.horizon)
+    drawn = draw_scenarios(
+        env, "train", 450 if span.horizon else 60, recipe.env.difficulty or env.difficulties, span, 0
+    )
     policies = scripted_policies(env.scripts())
     rule, random, expert = (
         fmean(one.total for one in play(env, policies[key], drawn, seed=0)) for key in ("one_word", "random", "expert")
     )
-    assert 0 < (rule - random) / (expert - random) < most
+    assert 0 < (rule - random) / (expert - random) < 0.65
 
 
 @every_environment

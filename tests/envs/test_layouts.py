@@ -46,7 +46,7 @@ def test_only_heldout_episodes_have_the_heldout_layout():
 
 @pytest.mark.parametrize("name", builtin_environments())
 def test_no_heldout_prompt_repeats_a_training_prompt_with_other_numbers(name):
-    env = build_environment(load_recipe(f"{name}-quick"))
+    env = build_environment(load_recipe(name))
     train, heldout = (
         {re.sub(r"[\d.]+", "", one.transitions[0].turn.messages[-1]["content"]) for one in played(env, split, 12)}
         for split in ("train", "heldout")

@@ -15,9 +15,9 @@ from drillyard.workspace import Workspace
 PAID_FOR_LENGTH = "env.options.reward=length"
 
 
-@pytest.mark.parametrize("name", [name for name in builtin_recipes() if name.endswith("-quick")])
+@pytest.mark.parametrize("name", [name for name in builtin_recipes() if "-" in name])
 @pytest.mark.slow
-def test_every_quick_recipe_passes(name, tmp_path, tiny):
+def test_every_cpu_recipe_passes(name, tmp_path, tiny):
     recipe = load_recipe(name, [f"model.base={tiny(max_position_embeddings=8192)}"])
     context = resolve(recipe, Workspace(tmp_path), needs_model=False)
     report = read_report(context.store, check(context, scenarios(context)))

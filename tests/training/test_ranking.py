@@ -122,7 +122,7 @@ def test_of_single_decisions_those_with_most_at_stake_are_chosen(tiny):
     ("name", "settings", "method"),
     [
         ("logiflow-quick", [], "ranking"),
-        ("dispatch-quick", [], "ranking"),
+        ("dispatch-cpu", ["train.method=auto"], "ranking"),
         ("logiflow-quick", ["train.method=grpo"], "grpo"),
         ("logiflow-quick", ["train.trl.beta=0.1"], "grpo"),
         ("logiflow-quick", ["env.options.reasoning=true"], "grpo"),

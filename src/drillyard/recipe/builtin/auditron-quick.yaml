@@ -1,16 +1,19 @@
-# Procurement oversight on two CPU cores. The model takes the buyer's seat, and its auditor always advises the cheapest bid.
+# Procurement oversight on two CPU cores. The model takes the buyer's seat.
 name: auditron-quick
 env:
   id: auditron
   roles: [buyer]
-  options: {rounds: 12, history: false, careless: 1, hints: false, layouts: true}
+  options: {rounds: 12, history: false}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
-scenarios: {train: 1280, heldout: 200}
+scenarios: {train: 1024, heldout: 360}
 train:
-  steps: 80
+  # No warm start: random picks would teach the model to stop reading the suppliers' names in the prompt.
+  steps: 110
+  scenarios_per_step: 8
+  group_size: 8
   max_new_tokens: 16
-  validate_every: 0
-  lora: {rank: 32, alpha: 64}
-  trl: {warmup_steps: 5, lr_scheduler_type: warmup_stable_decay}
-evaluate: {episodes: 9, only_needed: true}
-promote: {regression: {label: careless}}
+  learning_rate: 4.0e-4
+  entropy_bonus: 0.4
+  trl: {scale_rewards: batch, warmup_steps: 3}
+compute: {token_budget: 768}
+evaluate: {episodes: 9}

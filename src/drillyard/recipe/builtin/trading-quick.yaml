@@ -5,7 +5,7 @@ env:
   options: {hours: 24, technicals: false, thin: true, layouts: true}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
 # With a position open, a wrong order loses more than a right one gains, and a small model settles for holding.
-scenarios: {train: 1024, heldout: 150, validation: 48, start: beginning}
+scenarios: {train: 512, heldout: 240, validation: 48, start: beginning}
 train:
   # Ranking its 45 answers had not learnt the task after 56 steps, which cost twice as much.
   method: dagger
