@@ -6,6 +6,7 @@ train:
   warm_start_steps: 30
   warm_start_from: expert
   warm_start_learning_rate: 5.0e-4
+  method: grpo
   steps: 5
   scenarios_per_step: 4
   max_new_tokens: 16

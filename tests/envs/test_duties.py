@@ -34,7 +34,7 @@ def setting(recipe_name, count, whole=False):
     recipe = load_recipe(recipe_name)
     env = build_environment(recipe)
     span = Span() if whole else Span(recipe.scenarios.start == "middle", recipe.scenarios.horizon)
-    return env, draw_scenarios(env, "train", count, env.difficulties, span, 11)
+    return env, draw_scenarios(env, "train", count, env.difficulties, span, 11, recipe.env.roles)
 
 
 def fingerprints():
@@ -65,7 +65,7 @@ def test_seeds_give_different_worlds(name):
 @every_environment
 def test_no_blind_policy_gets_a_third_of_the_way_from_random_to_expert(name, suffix):
     recipe = load_recipe(name + suffix)
-    roles = set(build_environment(recipe).seats.values())
+    roles = set(recipe.env.roles or build_environment(recipe).seats.values())
     env, drawn = setting(recipe.name, len(roles) * (450 if recipe.scenarios.horizon else 45))
     played = {
         policy_name: play(env, policy, drawn, seed=0)

@@ -66,6 +66,7 @@ def test_a_gpu_recipe_trains_two_steps_with_a_tiny_model(tmp_path, tiny, name):
     project = Project(tmp_path, base)
     project.recipe = name
     fewer = ["train.steps=2", "train.scenarios_per_step=1", "scenarios.train=8", "scenarios.heldout=4"]
+    fewer += ["train.group_size=2", "train.validate_every=0"]
     if load_recipe(name).scenarios.horizon is None:
         # A random model makes all the calls that it may, in the longest episodes that there are.
         fewer += ["env.difficulty=easy", "env.options.max_calls=2"]

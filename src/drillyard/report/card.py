@@ -15,11 +15,19 @@ from drillyard.records.scenarios import TRAIN
 from drillyard.records.scores import SCORES, Scoreboard, is_headline
 from drillyard.records.training import SUMMARY, TrainingSummary
 
+#: The card's words and tags for each way of training.
+_METHODS = {
+    "grpo": ("trained with GRPO", ("grpo", "reinforcement-learning")),
+    "ranking": ("trained on ranked answers", ("reinforcement-learning",)),
+    "dagger": ("trained with DAgger", ("imitation-learning",)),
+    "sft": ("fine-tuned", ("sft",)),
+}
+
 
 def model_card(metadata: VersionMetadata, moves: Sequence[Move]) -> str:
     version, train = metadata.version, metadata.steps["train"]
     board = metadata.load(Scoreboard, "publish", SCORES)
-    method = "trained with GRPO" if _used_grpo(metadata) else "fine-tuned"
+    method = _METHODS[_method(metadata)][0]
     sections = [
         f"---\n{_front_matter(metadata, board).to_yaml()}\n---",
         f"# {_text(version.name)}, version {version.number}",
@@ -49,7 +57,7 @@ def _front_matter(metadata: VersionMetadata, board: Scoreboard) -> ModelCardData
         library_name="transformers",
         pipeline_tag="text-generation",
         base_model=train.base.source if train.base and train.base.kind == "hub" else None,
-        tags=["drillyard", *(("grpo", "reinforcement-learning") if _used_grpo(metadata) else ("sft",))],
+        tags=["drillyard", *_METHODS[_method(metadata)][1]],
         model_name=metadata.version.name,
         eval_results=[result],
     )
@@ -63,7 +71,7 @@ def _results(board: Scoreboard) -> list[str]:
     ]
     parts = [
         f"Mean return on {board.heldout[board.subject].n} held-out scenarios, with 95% intervals. Gains are paired by "
-        "scenario. `trained` is this model before merging, `start` is the policy before GRPO, and `blind` is the best "
+        "scenario. `trained` is this model before merging, `start` is the policy after any warm start, and `blind` is the best "
         "scripted policy that ignores the state.",
         _table(["Policy", "Return", "This model's gain", "Invalid actions"], rows),
     ]
@@ -127,8 +135,9 @@ def _limits(metadata: VersionMetadata, board: Scoreboard) -> Iterable[str]:
     yield f"`drillyard audit {metadata.version.uri}` verifies its origin, given access to its registry and store."
 
 
-def _used_grpo(metadata: VersionMetadata) -> bool:
-    return metadata.load(TrainingSummary, "train", SUMMARY).steps > 0
+def _method(metadata: VersionMetadata) -> str:
+    summary = metadata.load(TrainingSummary, "train", SUMMARY)
+    return summary.method if summary.steps else "sft"
 
 
 def _public_name(source: PinnedBase | None) -> str:

@@ -1,7 +1,7 @@
 """The difficulty levels, and everything random in a shift, drawn in advance. Times are in ticks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 from random import Random
 
@@ -62,8 +62,6 @@ class Order:
     arrival: int
     preparation: int
     deadline: int
-    #: None where all orders count alike.
-    value: int | None = None
 
 
 @dataclass(frozen=True)
@@ -115,9 +113,9 @@ def draw_city(seed: int, level: Level) -> City:
     return City(ticks, rng.randint(*level.couriers), noise, stores, cells, jams, orders)
 
 
-def with_values(city: City, seed: int) -> City:
+def draw_values(seed: int, city: City) -> dict[int, int]:
     rng = derive_rng("values", seed)
-    return replace(city, orders={key: replace(one, value=rng.choice(VALUES)) for key, one in city.orders.items()})
+    return {order: rng.choice(VALUES) for order in city.orders}
 
 
 def _blocks(start: Cell, end: Cell) -> int:

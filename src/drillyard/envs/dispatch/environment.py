@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from drillyard.envs.actions import InvalidActionError, whole_number
 from drillyard.envs.dispatch import prompts
 from drillyard.envs.dispatch.catalogue import CATALOGUE
-from drillyard.envs.dispatch.city import LEVELS, draw_city, with_values
+from drillyard.envs.dispatch.city import LEVELS, draw_city, draw_values
 from drillyard.envs.dispatch.policies import SCRIPTS
 from drillyard.envs.dispatch.rewards import reward_parts, shift_metrics
 from drillyard.envs.dispatch.tools import LOOKS_PER_SHIFT, TOOLS, ToolName, legal_forms
@@ -176,7 +176,7 @@ class Dispatch(ToolSimulator):
         options, city = self.options, draw_city(seed, LEVELS[difficulty])
         listed = next((entry.split == "heldout" for entry in CATALOGUE.values() if entry.seed == seed), None)
         wording = prompts.LAYOUTS.of_episode(seed, options.layouts, listed)
-        return Shift(World(with_values(city, seed) if options.values else city), options, wording)
+        return Shift(World(city, draw_values(seed, city) if options.values else None), options, wording)
 
     def scripts(self) -> Scripts:
         return SCRIPTS

@@ -21,7 +21,7 @@ def reward_parts(world: World, refused: int) -> dict[str, float]:
     orders = world.city.orders
 
     def worth(chosen: Iterable[int]) -> int:
-        return sum(orders[order].value or 1 for order in chosen)
+        return sum(world.values.get(order, 1) for order in chosen)
 
     total, forfeited = worth(orders), worth(world.orders_in("forfeited"))
     on_time = [order for order, tick in world.delivered_at.items() if tick <= orders[order].deadline]

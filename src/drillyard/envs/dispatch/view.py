@@ -66,7 +66,7 @@ def observe(world: World, couriers_shown: int, visible_prep: bool, brief: bool) 
         order, wait = city.orders[index], max(0, world.ready_at[index] - world.tick)
         legs = city.distance(place, order.store), city.distance(order.store, order.customer)
         ready_in = wait if visible_prep or not wait else None
-        exact = Offer(index, *legs, order.deadline - world.tick, ready_in, order.value)
+        exact = Offer(index, *legs, order.deadline - world.tick, ready_in, world.values.get(index))
         return exact.blurred() if brief else exact
 
     by_place: dict[str, list[int]] = {}

@@ -1,5 +1,6 @@
 """A shift as it runs. Pickup and drop-off happen by themselves; a courier carries one order."""
 
+from collections.abc import Mapping
 from copy import copy
 from typing import Literal, NamedTuple, Self
 
@@ -26,8 +27,10 @@ class Courier(NamedTuple):
 
 
 class World:
-    def __init__(self, city: City) -> None:
+    def __init__(self, city: City, values: Mapping[int, int] | None = None) -> None:
+        """Without `values`, all orders are worth the same."""
         self.city = city
+        self.values = values or {}
         self.tick = 0
         self.couriers = [Courier("idle", HUB)] * city.couriers
         self.stages: dict[int, Stage] = dict.fromkeys(city.orders, "unplaced")

@@ -39,10 +39,10 @@ def _number(action: dict[str, Any], key: str, most: int) -> float:
 
 
 class Session(Game):
-    def __init__(self, desk: Desk, options: "Trading.Options", wording: Wording) -> None:
+    def __init__(self, desk: Desk, technicals: bool, wording: Wording | None = None) -> None:
         self.desk = desk
-        self._options = options
-        self._wording = wording
+        self._technicals = technicals
+        self._wording = wording or prompts.LAYOUTS.of_episode(0, varied=False)
         self._invalid_actions = 0
 
     @property
@@ -58,10 +58,10 @@ class Session(Game):
         return self.desk.over
 
     def turn(self) -> Turn:
-        view = observe(self.desk, self._options.technicals)
+        view = observe(self.desk, self._technicals)
         messages, schema = (
             prompts.messages(view, self._wording.at(self.now)),
-            prompts.order_schema(bool(view.technicals)),
+            prompts.order_schema(self._technicals),
         )
         return Turn(messages=messages, schema=schema, index=self.now, view=view)
 
@@ -114,7 +114,7 @@ class Trading(Simulator):
     def game(self, seed: int, difficulty: str) -> Session:
         options, level = self.options, LEVELS[difficulty]
         desk = Desk(seed, level.thinned() if options.thin else level, options.hours)
-        return Session(desk, options, prompts.LAYOUTS.of_episode(seed, options.layouts))
+        return Session(desk, options.technicals, prompts.LAYOUTS.of_episode(seed, options.layouts))
 
     def scripts(self) -> Scripts:
         return SCRIPTS

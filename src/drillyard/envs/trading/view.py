@@ -29,7 +29,7 @@ class View(NamedTuple):
     allow_new: bool
     force_reduce: bool
     technicals: Technicals | None
-    commission_percent: float
+    commission_percent: float = 100 * COMMISSION
 
     @property
     def is_thin(self) -> bool:

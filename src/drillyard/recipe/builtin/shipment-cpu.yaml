@@ -3,7 +3,7 @@ name: shipment-cpu
 env:
   id: shipment
   difficulty: [easy]
-  options: {max_calls: 2, history: false, mild: true, layouts: true}
+  options: {max_calls: 2, history: false, layouts: true}
 model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
 scenarios: {train: 512, heldout: 100, start: beginning, horizon: null}
 train:

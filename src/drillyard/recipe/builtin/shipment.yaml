@@ -2,7 +2,7 @@
 name: shipment
 env:
   id: shipment
-  options: {reasons: true, mild: true, layouts: true}
+  options: {reasons: true, layouts: true}
   max_turns: 28
 model: {base: Qwen/Qwen3-1.7B}
 scenarios: {train: 1200, heldout: 300, start: beginning, horizon: null}
@@ -23,4 +23,3 @@ train:
     vllm_importance_sampling_mode: token_truncate
 # The held-out scenarios are whole episodes already.
 evaluate: {episodes: 0, unconstrained: 30}
-promote: {regression: {label: mild}}

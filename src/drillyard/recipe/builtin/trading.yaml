@@ -2,7 +2,7 @@
 name: trading
 env:
   id: trading
-  options: {thin: true, layouts: true}
+  options: {layouts: true}
 model: {base: Qwen/Qwen2.5-1.5B-Instruct, load_in_4bit: true}
 scenarios: {train: 4000, heldout: 400}
 decoding: {reasoning_tokens: 150}
@@ -18,4 +18,3 @@ train:
     scale_rewards: batch
     warmup_steps: 5
 evaluate: {episodes: 30, unconstrained: 100}
-promote: {regression: {label: thin}}
