@@ -29,6 +29,25 @@ from tests.training.test_distributed import trained
 from tests.training.test_form_and_drift import logits_of
 
 PLAIN = ("train.entropy_bonus=0", "train.form_weight=0.1")
+TWO_ROUNDS = """
+class Rounds(Episode):
+    def __init__(self, digit):
+        self.rounds = [Round(digit, "skill"), Round(digit % 3 + 1, "skill")]
+
+    def turn(self):
+        return self.rounds[0].turn() or self.rounds[1].turn()
+
+    def act(self, text):
+        return next(one for one in self.rounds if one.text is None).act(text)
+
+    def outcome(self):
+        parts = [one.outcome().rewards["agent"] for one in self.rounds]
+        return Outcome({"agent": {name: parts[0][name] + parts[1][name] for name in parts[0]}})
+
+class Twice(Signal):
+    def start(self, scenario):
+        return Rounds(scenario.payload["digit"])
+"""
 
 
 def drawn(env, count):
@@ -153,11 +172,12 @@ def test_by_default_few_answers_are_ranked_and_the_champion_needs_no_grammar(pro
 
 @pytest.mark.parametrize("method", ["ranking", "dagger"])
 def test_a_task_of_several_turns_is_learnt(project, method):
-    (project.folder / "vault.py").write_bytes(Path(__file__).parents[1].joinpath("support/vault_env.py").read_bytes())
-    task = (f"env.id={project.folder}/vault.py:Vault", "train.max_new_tokens=96", "scenarios={train: 32, heldout: 9}")
-    train = (f"train.method={method}", "train.steps=36", "train.scenarios_per_step=3", "train.lora=null")
-    result = project.run(*PLAIN, *task, *train, "evaluate={episodes: 0, unconstrained: 0}", until="evaluate")
-    assert result["scores"]["base"]["mean"] < 0 < result["scores"]["trained"]["mean"]
+    with (project.folder / "task.py").open("a") as task:
+        task.write(TWO_ROUNDS)
+    train = (f"train.method={method}", "train.steps=39", "train.lora=null", "train.learning_rate=0.003")
+    rest = ("scenarios.heldout=12", "evaluate={episodes: 0, unconstrained: 0}")
+    result = project.run(*PLAIN, *train, *rest, f"env.id={project.folder}/task.py:Twice", until="evaluate")
+    assert result["scores"]["base"]["mean"] < 1.2 and result["scores"]["trained"]["mean"] == 2
 
 
 def test_resuming_is_exact_and_two_processes_make_the_update_of_one(project):

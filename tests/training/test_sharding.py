@@ -76,7 +76,8 @@ def test_two_shards_make_the_steps_of_one_process_and_their_checkpoint_resumes_o
 
     broken.environment |= {"PLAYED_LOG": str(tmp_path / "played"), "DIES_AT": "4"}
     broken.run(*settings, *SHARDED, until="train", expect=1)
-    assert [(tmp_path / f"played{rank}").read_text().split()[:3] for rank in (0, 1)] == [["3"] * 3, ["2"] * 3]
+    # The first play is the validation round before step 1.
+    assert [(tmp_path / f"played{rank}").read_text().split()[1:4] for rank in (0, 1)] == [["3"] * 3, ["2"] * 3]
     assert len(list(broken.home.rglob("*.distcp"))) == 2
     reply = broken.cli(*broken.run_arguments(*settings, until="train"))
     assert "Resuming from step 2" in reply.stderr

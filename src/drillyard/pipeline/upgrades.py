@@ -31,12 +31,7 @@ def interrupted_trainings(context: Context, scenarios: Manifest) -> Iterator[str
 
 
 def _without_code(plan: Plan, scenarios: Manifest) -> list[Any]:
-    recipe, train = plan.recipe, plan.recipe.train.shaping()
-    # Earlier releases spelt out these defaults, which are now left open.
-    train["validate_every"], train["trl"]["optim"] = (
-        train["validate_every"] or 0,
-        train["trl"]["optim"] or "adamw_torch_fused",
-    )
+    recipe = plan.recipe
     return [
         [scenarios.inputs["env"].get(key) for key in ("version", "installed", "user_code", "run")],
         scenarios.digest_under(TRAIN),
@@ -50,5 +45,6 @@ def _without_code(plan: Plan, scenarios: Manifest) -> list[Any]:
         recipe.seed,
         recipe.decoding,
         recipe.compute.arithmetic(),
-        train,
+        # Earlier releases spelt out a default of 0.
+        recipe.train.shaping() | {"validate_every": recipe.train.validate_every or 0},
     ]

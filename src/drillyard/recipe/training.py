@@ -60,8 +60,8 @@ class TrlSettings(Section):
     """The optimiser's weight decay."""
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup", "warmup_stable_decay"] = "linear"
     """The schedule of the learning rate. `warmup_stable_decay` falls to 0 over the last 40% of the steps."""
-    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd", "muon"] | None = None
-    """The optimiser. By default it is `adamw_torch_fused`, but `muon` for an adapter under `ranking` or `dagger`."""
+    optim: Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd", "muon"] = "adamw_torch_fused"
+    """The optimiser. Under `ranking` and `dagger`, an adapter gets `muon` in place of this default."""
     adam_beta1: Real = Field(0.9, ge=0, lt=1)
     """The decay rate of Adam's first moment."""
     adam_beta2: Real = Field(0.999, ge=0, lt=1)

@@ -71,8 +71,8 @@ def _results(board: Scoreboard) -> list[str]:
     ]
     parts = [
         f"Mean return on {board.heldout[board.subject].n} held-out scenarios, with 95% intervals. Gains are paired by "
-        "scenario. `trained` is this model before merging, `start` is the policy after any warm start, and `blind` is the best "
-        "scripted policy that ignores the state.",
+        "scenario. `trained` is this model before merging, `start` is the policy after any warm start, "
+        "and `blind` is the best scripted policy that ignores the state.",
         _table(["Policy", "Return", "This model's gain", "Invalid actions"], rows),
     ]
     if whole := board.episodes.get(board.subject):

@@ -16,6 +16,7 @@ from drillyard.errors import ServiceError
 from drillyard.metric_names import VALIDATION_PREFIX
 from drillyard.models.policy import model_policy
 from drillyard.progress import Advance, progress, say
+from drillyard.recipe.training import TrlSettings
 from drillyard.records.training import ValidationRound
 from drillyard.rollout.loop import play_jobs
 from drillyard.rollout.records import transcript
@@ -74,7 +75,8 @@ class GrpoRun(TrainerCallback):
         self._history = TrainingHistory.read(checkpoint) if checkpoint else TrainingHistory()
         method = self._history.method = self._method(resumed=checkpoint is not None)
         self.validation = Validation(scratch, learner.save, checkpoint)
-        muon = train.trl.optim == "muon" or (train.trl.optim is None and method != "grpo" and train.lora is not None)
+        by_default = train.trl.optim == TrlSettings().optim and method != "grpo" and train.lora is not None
+        muon = by_default or train.trl.optim == "muon"
         config = grpo_config(self._recipe, learner.hardware, steps, scratch)
         trainer = TreeGRPOTrainer(learner, config, self._collect if method == "grpo" else self._teach, [self], muon)
         self._attempt = trainer.preemption.attempt

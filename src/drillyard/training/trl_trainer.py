@@ -65,7 +65,7 @@ def grpo_config(recipe: Recipe, hardware: Hardware, steps: int, folder: Path) ->
         logging_nan_inf_filter=False,
         disable_tqdm=True,
         report_to=trackers or "none",
-        optim="adamw_torch_fused" if trl.optim in (None, "muon") else trl.optim,
+        optim="adamw_torch_fused" if trl.optim == "muon" else trl.optim,
         **trl.model_dump(exclude=_APPLIED_HERE),
     )
     # A process has one GPU, however many it can see. Otherwise the trainer would ask for DataParallel.
