@@ -33,7 +33,8 @@ class Witness(Signal):
 
     def start(self, scenario):
         self.started += 1
-        if NOTES and sys.argv[-1] == "train" and self.started > 5 * 64 and not (Path(NOTES) / "killed").exists():
+        # Two scripts and the model play the validation scenarios, and then five steps are taken.
+        if NOTES and sys.argv[-1] == "train" and self.started > 8 * 64 and not (Path(NOTES) / "killed").exists():
             (Path(NOTES) / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().start(scenario)
