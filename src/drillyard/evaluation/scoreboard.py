@@ -75,10 +75,9 @@ def _without_grammar(player: Player) -> int:
     recipe = player.recipe
     if not (recipe.decoding.grammar and isinstance(player, ModelPlayer)) or player.manner:
         return 0
-    judged_so = player.name == MERGED and not recipe.promote.grammar_only
-    return (
-        recipe.scenarios.heldout if judged_so else 0 if recipe.evaluate.only_needed else recipe.evaluate.unconstrained
-    )
+    if player.name == MERGED and not recipe.promote.grammar_only:
+        return recipe.scenarios.heldout
+    return 0 if recipe.evaluate.only_needed else recipe.evaluate.unconstrained
 
 
 def _score_rows(board: Scoreboard) -> list[dict[str, Any]]:

@@ -72,7 +72,6 @@ class SkillChart:
     """The validation return against the time spent on training, beside the scripts'."""
 
     seconds: float
-    values: Scale
     #: Each round's step, its mean return, and its place across and down.
     rounds: Sequence[tuple[int, float, float, float]]
     #: Each script's name, its mean return and its place down.
@@ -89,4 +88,4 @@ def skill_chart(log: ValidationLog | None) -> SkillChart | None:
     up = Scale.over([*(mean for _, mean in points), *log.baselines.values()])
     rounds = [(one.step, mean, across.place(one.seconds), 100 - up.place(mean)) for one, mean in points]
     ranked = sorted(log.baselines.items(), key=lambda pair: -pair[1])
-    return SkillChart(across.high, up, rounds, [(name, m, 100 - up.place(m)) for name, m in ranked], log.best_step)
+    return SkillChart(across.high, rounds, [(name, m, 100 - up.place(m)) for name, m in ranked], log.best_step)
