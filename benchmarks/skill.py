@@ -14,6 +14,7 @@ from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from datasets import Dataset
 from huggingface_hub import snapshot_download
 from peft import PeftModel
@@ -101,15 +102,15 @@ class Trial:
         random = ScriptedPolicy(self.env.scripts().legal or (lambda *_: ""))
         low = fmean(one.total or 0 for one in play(self.env, random, self.heldout, seed=0, samples=16))
         high = fmean(value or 0 for value in self.returns("expert").values())
-        started, due, found = time.perf_counter(), PERIOD, [math.inf, math.nan]
+        started, due, found = time.process_time(), PERIOD, [math.inf, math.nan]
 
         def after_step() -> None:
             nonlocal started, due
-            seconds = time.perf_counter() - started
+            seconds = time.process_time() - started
             if target is not None and seconds >= min(due, limit):
                 found[1] = (fmean(value or 0 for value in self.returns().values()) - low) / (high - low)
                 found[0] = seconds if found[1] >= target else math.inf
-                started, due = time.perf_counter() - seconds, seconds + max(PERIOD, seconds / 3)
+                started, due = time.process_time() - seconds, seconds + max(PERIOD, seconds / 3)
             if seconds >= limit or found[0] < math.inf:
                 raise _DoneError
 
@@ -154,8 +155,8 @@ def stock(trial: Trial) -> None:
         raise _DoneError
 
     # One of its steps can outlast the limit.
-    signal.signal(signal.SIGALRM, stop)
-    signal.alarm(math.ceil(trial.limit))
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, trial.limit)
     trial.warm_start("legal", 8)
     train, turns = trial.recipe.train, [trial.env.start(one).turn() for one in trial.training]
     rows = [{"prompt": list(turn.messages), "index": index} for index, turn in enumerate(turns) if turn]
@@ -182,7 +183,7 @@ def stock(trial: Trial) -> None:
         try:
             GRPOTrainer(model, reward, config, train_dataset=dataset, processing_class=tokenizer).train()
         finally:
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def race(name: str, seed: int, methods: Sequence[str]) -> dict[str, tuple[float, float]]:
@@ -204,9 +205,9 @@ def showcase(seed: int) -> dict[str, str]:
     task, train = TASKS["bakery"], load_recipe(BAKERY).train
     shape = [f"scenarios_per_step={train.scenarios_per_step}", f"lora={train.lora and train.lora.model_dump_json()}"]
     ours = Trial(task, seed, [*shape, f"steps={train.steps}", f"trl={train.trl.model_dump_json()}"], 200)
-    started = time.perf_counter()
+    started = time.process_time()
     ours.run(drillyard, math.inf, None)
-    seconds, imitator = time.perf_counter() - started, Trial(task, seed, [*shape, "warm_start_learning_rate=5e-4"], 200)
+    seconds, imitator = time.process_time() - started, Trial(task, seed, [*shape, "warm_start_learning_rate=5e-4"], 200)
     imitator.run(imitation, seconds, None)
     returns, rivals = ours.returns(), {"imitation": imitator.returns(), "script": ours.returns("expert")}
     gains = {f"over {name}": str(paired_difference(returns, theirs)) for name, theirs in rivals.items()}
@@ -220,6 +221,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", default=["release", "imitation", "stock"])
     parser.add_argument("--showcase", action="store_true", help="run the showcase instead")
     asked = parser.parse_args()
+    torch.set_num_threads(1)  # The clock counts processor time, which other jobs on the machine hardly change.
     if asked.showcase:
         for seed in asked.seeds:
             print(json.dumps({"seed": seed, **showcase(seed)}), flush=True)
