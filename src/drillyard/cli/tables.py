@@ -11,7 +11,7 @@ from drillyard.credentials import without_secrets
 from drillyard.progress import printable
 
 if TYPE_CHECKING:
-    from drillyard.pipeline.local import RunResult
+    from drillyard.pipeline.local import RunOutcome
     from drillyard.records.promotion import Decision
     from drillyard.records.scores import Scoreboard
 
@@ -81,7 +81,7 @@ def show_decision(decision: "Decision") -> None:
         show_text(f"  {reason}")
 
 
-def show_run(result: "RunResult") -> None:
+def show_run(result: "RunOutcome") -> None:
     from drillyard.records.merge import MODEL
     from drillyard.records.scores import is_headline
     from drillyard.records.steps import Step

@@ -17,9 +17,10 @@ from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest, digest_of
 from drillyard.records.scores import PLAYS, Plays
 from drillyard.records.training import START, WEIGHTS
+from drillyard.records.transcripts import pack, unpack
 from drillyard.rollout.loop import Watcher, play
 from drillyard.rollout.policy import Policy, blind_by_role, scripted_policies
-from drillyard.rollout.records import transcript
+from drillyard.rollout.records import explained_transcript, transcript
 from drillyard.rollout.trajectory import Trajectory
 from drillyard.store.results import read_report
 
@@ -30,8 +31,9 @@ if TYPE_CHECKING:
     from drillyard.models.policy import ModelPolicy
     from drillyard.registry.versions import Version
 
-#: Whole transcripts are kept for this many episodes of each play.
-TRANSCRIPTS = 16
+#: So many transcripts are also in a play's record, whose bytes `reproduce` compares with those of earlier releases.
+RECORDED_TRANSCRIPTS = 16
+_ALL_TRANSCRIPTS = "transcripts.jsonl.gz"
 
 
 class Player(ABC):
@@ -61,6 +63,16 @@ class Player(ABC):
 
         They are stored, so a baseline that cannot have changed is not played twice.
         """
+        return self.context.store.load(Plays, self._stored(scenarios, unconstrained), PLAYS)
+
+    def transcripts(
+        self, scenarios: Sequence[Scenario], set_name: str, *, unconstrained: bool = False
+    ) -> list[dict[str, Any]]:
+        """The text of the same episodes, as rows of a set of that name."""
+        path = self.context.store.open(self._stored(scenarios, unconstrained), _ALL_TRANSCRIPTS)
+        return [{"set": set_name, "policy": self.name, **row} for row in unpack(path.read_bytes(), path)]
+
+    def _stored(self, scenarios: Sequence[Scenario], unconstrained: bool) -> Manifest:
         context = self.context
         grammar = self.recipe.decoding.grammar and not unconstrained
 
@@ -72,7 +84,7 @@ class Player(ABC):
             context.footprint.note(
                 [one for one in played if all(t.turn.seat == one.scenario.seat for t in one.transitions)]
             )
-            transcripts = [transcript(trajectory) for trajectory in played[:TRANSCRIPTS]]
+            transcripts = [transcript(trajectory) for trajectory in played[:RECORDED_TRANSCRIPTS]]
             results = [one.result(context.env.seats[one.scenario.seat]) for one in played]
             turns = [t.turn for one in played for t in one.transitions if t.turn.seat == one.scenario.seat]
             record = Plays(
@@ -83,6 +95,7 @@ class Player(ABC):
                 system_prompt=_common_system_prompt(turns),
             )
             (folder / PLAYS).write_bytes(record.encode())
+            (folder / _ALL_TRANSCRIPTS).write_bytes(pack(map(explained_transcript, played)))
 
         inputs = {
             "env": context.env_identity,
@@ -90,7 +103,7 @@ class Player(ABC):
             "scenarios": digest_of([vars(scenario) for scenario in scenarios]),
             "seed": context.recipe.seed,
         }
-        return context.store.load(Plays, context.store.produce(Kind.PLAYS, inputs, build), PLAYS)
+        return context.store.produce(Kind.PLAYS, inputs, build)
 
     def _play(self, scenarios: Sequence[Scenario], grammar: bool, watch: Watcher) -> list[Trajectory]:
         return play(self.context.env, self.policy(grammar), scenarios, seed=self.context.recipe.seed, watch=watch)

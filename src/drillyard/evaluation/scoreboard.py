@@ -11,6 +11,7 @@ from drillyard.gate.scores import differences_of, invalid_rate, score_of
 from drillyard.records.manifest import Manifest
 from drillyard.records.scenarios import EPISODES, HELDOUT
 from drillyard.records.scores import MERGED, PLAYED, SCORES, TRAINED, AllPlays, Scoreboard, is_headline
+from drillyard.records.transcripts import HELDOUT_SET, NO_GRAMMAR, WHOLE_EPISODES, write_transcripts
 from drillyard.report.tables import write_csv
 from drillyard.rollout.records import write_lines
 from drillyard.store.results import read_scenarios
@@ -36,14 +37,18 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
 
     heldout, episodes = (read_scenarios(context.store, scenarios, name) for name in (HELDOUT, EPISODES))
     plays = AllPlays(heldout={}, episodes={})
-    invalid_rates = {}
+    invalid_rates, transcripts = {}, []
     for player in players:
         # First, since most of these answers are also those under the grammar, and are then not sampled again.
         if unconstrained := heldout[: _without_grammar(player)]:
             invalid_rates[player.name] = invalid_rate(player.plays(unconstrained, unconstrained=True).episodes)
-        plays.heldout[player.name] = player.plays(heldout)
-        if episodes and _plays_episodes(player, players[0]):
-            plays.episodes[player.name] = player.plays(episodes)
+            transcripts += player.transcripts(unconstrained, NO_GRAMMAR, unconstrained=True)
+        whole = episodes if _plays_episodes(player, players[0]) else []
+        for name, by_player, drawn in ((HELDOUT_SET, plays.heldout, heldout), (WHOLE_EPISODES, plays.episodes, whole)):
+            if drawn:
+                by_player[player.name] = player.plays(drawn)
+                if is_headline(player.name) or player is players[0]:
+                    transcripts += player.transcripts(drawn, name)
         player.release()
     subject = players[0].name
     board = Scoreboard(
@@ -56,6 +61,7 @@ def write_scoreboard(context: Context, scenarios: Manifest, players: Sequence[Pl
     )
     (folder / SCORES).write_bytes(board.encode())
     (folder / PLAYED).write_bytes(plays.encode())
+    write_transcripts(folder, transcripts)
     write_csv(folder / "scores.csv", _score_rows(board))
     write_csv(folder / "episodes.csv", _episode_rows(plays))
     write_lines(folder / "episodes.jsonl", _episode_rows(plays))

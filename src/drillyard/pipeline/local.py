@@ -24,7 +24,7 @@ from drillyard.store.results import read_scoreboard
 
 
 @dataclass(frozen=True)
-class RunResult:
+class RunOutcome:
     run: Run
     steps: dict[Step, StepRecord]
     #: Where its HTML report is.
@@ -62,16 +62,9 @@ class RunResult:
         }
 
 
-def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
+def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunOutcome:
     """The same command continues an interrupted run; after a finished one, it starts a new run that reuses steps."""
-    plan = context.plan
-    user_code = [*(files.digest for files in plan.own_files), plan.footprint, plan.evaluation_footprints]
-    parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.start_identity
-    # Another home that runs the same recipe at once must not write into the same MLflow run.
-    whose = [context.workspace.identity, code_identity()]
-    attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, *whose])
-    with _exclusive(context.workspace.home / "locks" / attempt[:24]):
-        run = Run.begin(context, attempt)
+    with begun(context) as run:
         steps: dict[Step, StepRecord] = {}
         try:
             _execute(run, until, steps)
@@ -80,8 +73,21 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunResult:
             if not isinstance(error, RefusalError):
                 raise
             step = list(Step)[len(steps)]
-            return RunResult(run, steps | ({step: record} if (record := run.record(step)) else {}), report, error)
-        return RunResult(run, steps, finish(run))
+            return RunOutcome(run, steps | ({step: record} if (record := run.record(step)) else {}), report, error)
+        return RunOutcome(run, steps, finish(run))
+
+
+@contextmanager
+def begun(context: Context) -> Iterator[Run]:
+    """The unfinished run of this plan, or else a new one. No other process in this home works on it meanwhile."""
+    plan = context.plan
+    user_code = [*(files.digest for files in plan.own_files), plan.footprint, plan.evaluation_footprints]
+    parent, base = plan.parent and plan.parent.digest, plan.base and plan.base.start_identity
+    # Another home that runs the same recipe at once must not write into the same MLflow run.
+    whose = [context.workspace.identity, code_identity()]
+    attempt = digest_of([plan.recipe.model_dump(mode="json"), base, user_code, parent, *whose])
+    with _exclusive(context.workspace.home / "locks" / attempt[:24]):
+        yield Run.begin(context, attempt)
 
 
 def _execute(run: Run, until: Step, steps: dict[Step, StepRecord]) -> None:

@@ -8,11 +8,10 @@ from drillyard.records.kinds import Kind
 from drillyard.records.promotion import DECISION, DECISION_TAG
 from drillyard.records.provenance import VERSION
 from drillyard.records.steps import Step
-from drillyard.records.training import SUMMARY, TrainingSummary
+from drillyard.records.training import METRICS_FILE, SUMMARY, TrainingSummary
 from drillyard.rollout.records import read_lines
 from drillyard.store.results import merged_model, read_scoreboard
 from drillyard.store.store import key_for
-from drillyard.training.history import METRICS_FILE
 
 
 def step(context: Context, earlier: Earlier) -> StepResult:

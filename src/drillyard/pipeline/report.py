@@ -15,11 +15,10 @@ from drillyard.records.plan import StepRecord, run_folder
 from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.scores import Scoreboard, is_headline
 from drillyard.records.steps import Step
-from drillyard.records.training import SUMMARY, VALIDATION_LOG, TrainingSummary, ValidationLog
+from drillyard.records.training import METRICS_FILE, SUMMARY, VALIDATION_LOG, TrainingSummary, ValidationLog
 from drillyard.report.page import Headline, Page
 from drillyard.rollout.records import read_lines
 from drillyard.store.results import read_drift, read_plays, read_report, read_scoreboard
-from drillyard.training.history import METRICS_FILE
 
 REPORT = "report.html"
 SHOWN_EPISODES = 8

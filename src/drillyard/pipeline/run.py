@@ -17,12 +17,14 @@ from drillyard.pipeline import check, evaluate, promote, publish, scenarios, tra
 from drillyard.pipeline.resolve import dated_recipe
 from drillyard.pipeline.step import StepFunction
 from drillyard.progress import say
+from drillyard.records.base import Record
 from drillyard.records.manifest import Manifest
 from drillyard.records.plan import StepRecord, run_key
 from drillyard.records.provenance import now
 from drillyard.records.steps import Step
 from drillyard.registry.tracking import Tracker
 from drillyard.serving.hub_push import require_hub_token
+from drillyard.store import Store
 from drillyard.store.results import finished_step, read_plan
 from drillyard.workspace import Workspace
 
@@ -54,7 +56,8 @@ class Run:
         connection = context.workspace.registry.connection
         tracker = Tracker.begin(connection, context.recipe.name, attempt, reopen_finished=reopen_finished)
         plan = context.plan.model_copy(update={"run_id": tracker.run_id, "recipe": dated_recipe(context)})
-        context.store.backend.create(run_key(tracker.run_id, "plan"), plan.encode())
+        if context.store.backend.create(run_key(tracker.run_id, "plan"), plan.encode()):
+            tracker.set_tags({"mlflow.runName": _claim_name(context.store, context.recipe.name)})
         run = cls.open(context.workspace, tracker.run_id)
         plan = run.context.plan
         pinned = {"base_revision": plan.base.revision} if plan.base else {}
@@ -119,3 +122,11 @@ class Run:
         say(f"{step}: {'reused' if reused else 'done'} in {record.seconds:.1f} s")
         result.on_recorded(tracker, record)
         return record
+
+
+def _claim_name(store: Store, recipe: str) -> str:
+    """The recipe's name with the next free number. Runs that begin together get different ones."""
+    number = len(store.backend.keys(folder := f"run-names/{recipe}")) + 1
+    while not store.backend.create(f"{folder}/{number}.json", Record().encode()):
+        number += 1
+    return f"{recipe}-{number}"

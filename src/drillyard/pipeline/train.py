@@ -17,13 +17,15 @@ from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
 from drillyard.records.scenarios import HELDOUT, TRAIN, VALIDATION
 from drillyard.records.steps import Step
-from drillyard.records.training import START, SUMMARY, WEIGHTS, TrainingSummary
+from drillyard.records.training import METRICS_FILE, START, SUMMARY, WEIGHTS, TrainingSummary
+from drillyard.records.transcripts import RunningTraining, running_training_key
 from drillyard.rollout.records import read_lines
 from drillyard.store.results import read_report, read_scenarios
 from drillyard.store.store import key_for
 from drillyard.training.checkpoints import Checkpoints
-from drillyard.training.history import METRICS_FILE, TrainingHistory
+from drillyard.training.history import TrainingHistory
 from drillyard.training.launch import run_distributed
+from drillyard.training.rollout_log import RolloutLog
 
 if TYPE_CHECKING:
     from drillyard.training.learner import Learner
@@ -89,7 +91,8 @@ class Training:
         after_change = recipe.train.resume_after_change
         self.inputs |= {"after_change": True} if after_change else {}
         kindred = partial(interrupted_trainings, context, scenarios)
-        self.checkpoints = Checkpoints(context.store, key_for(self.inputs), kindred, after_change=after_change)
+        self.key = key_for(self.inputs)
+        self.checkpoints = Checkpoints(context.store, self.key, kindred, after_change=after_change)
 
     def run_on_this_machine(self, folder: Path) -> None:
         from drillyard.models.hardware import count_processes
@@ -106,7 +109,14 @@ class Training:
         arguments = ["-m", "drillyard.pipeline.worker", context.plan.run_id, str(folder)]
         run_distributed(arguments, processes, context.workspace.as_environment())
 
-    def run(self, folder: Path) -> None:
+    def weights_at(self, step: int, scratch: Path) -> Path:
+        """Trains up to a step, unless that has been done. A later training goes on from there."""
+        if not (reached := self.checkpoints.at(step)):
+            self.run(scratch, pause_at=step)
+        # There is no checkpoint where the training has come to its end.
+        return reached or self.checkpoints.at(step) or scratch / WEIGHTS
+
+    def run(self, folder: Path, pause_at: int | None = None) -> None:
         """Does this process's part of the training. Only rank 0 writes to the folder."""
         from drillyard.models.hardware import choose_hardware
         from drillyard.training import distributed
@@ -137,8 +147,10 @@ class Training:
             learner.drift = drift
             history, best = TrainingHistory(), None
             if steps:
-                grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation)
-                history = grpo.train(stack.enter_context(store.scratch()), checkpoint)
+                rollouts = stack.enter_context(closing(RolloutLog(store, self.key)))
+                store.backend.write(running_training_key(context.plan.run_id), RunningTraining(key=self.key).encode())
+                grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation, rollouts)
+                history = grpo.train(stack.enter_context(store.scratch()), checkpoint, pause_at)
                 best = kept if (kept := grpo.validation.log.best_step) != len(history.steps) else None
                 if distributed.is_rank_zero():
                     grpo.validation.write(folder, with_weights=False)
@@ -147,7 +159,7 @@ class Training:
                 del grpo  # It holds the model, which the learner is about to free.
             if not best:
                 learner.save(folder / WEIGHTS if distributed.is_rank_zero() else None)
-            if distributed.is_rank_zero():
+            if distributed.is_rank_zero() and pause_at is None:
                 _write_result(learner, history, steps, best, start, losses, folder)
 
     def _start(self) -> tuple[Path | None, list[float]]:

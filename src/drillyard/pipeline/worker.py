@@ -18,7 +18,6 @@ from drillyard.pipeline.train import Training
 from drillyard.records.kinds import Kind
 from drillyard.records.steps import Step
 from drillyard.store.results import read_report
-from drillyard.store.store import key_for
 from drillyard.training.launch import end_with_launcher
 from drillyard.workspace import workspace_from_environment
 
@@ -35,7 +34,7 @@ def work(run_id: str, folder: str | None = None) -> None:
         training.run(Path(folder))
     elif os.environ.get("RANK", "0") == "0":
         store.produce(Kind.TRAIN, training.inputs, training.run)
-    elif store.find(Kind.TRAIN, key_for(training.inputs)) is None:
+    elif store.find(Kind.TRAIN, training.key) is None:
         with store.scratch() as unused:
             training.run(unused)
 

@@ -1,10 +1,10 @@
 """Playing a candidate against its rivals, one stage at a time and no further than it keeps winning."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from drillyard.context.run import Context
 from drillyard.context.scenarios import draw_for, recipe_span
@@ -22,6 +22,7 @@ from drillyard.records.merge import MODEL
 from drillyard.records.promotion import BASE_MODEL, CANDIDATE, EVIDENCE, Evidence, Played, beside_start
 from drillyard.records.scenarios import CONFIRMATION, EPISODES, HELDOUT, REGRESSION, evaluation_file, write_scenarios
 from drillyard.records.scores import MERGED
+from drillyard.records.transcripts import HELDOUT_SET, WHOLE_EPISODES, write_transcripts
 from drillyard.seeds import derive_seed
 from drillyard.store.results import merged_model, read_plays, read_report, read_scenarios
 
@@ -49,6 +50,7 @@ class GateEvaluation:
     anchors: Mapping[str, int]
     #: Episodes that the candidate, the champion or an ancestor of either was trained on.
     seen: Set[str]
+    _transcripts: list[dict[str, Any]] = field(default_factory=list, init=False)
 
     def play(self) -> Result:
         settings, rivals = self.context.recipe.promote, self._rivals()
@@ -61,8 +63,8 @@ class GateEvaluation:
             rules=CURRENT_RULES,
             settings=settings,
             incumbent=incumbent,
-            heldout=self._play(rivals, heldout),
-            episodes=self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES)),
+            heldout=self._play(rivals, heldout, HELDOUT_SET),
+            episodes=self._play({incumbent: rivals[incumbent]}, self._stored(EPISODES), WHOLE_EPISODES),
             start_heldout=start_heldout,
             start_episodes=start_episodes,
             constrained=constrained,
@@ -80,7 +82,7 @@ class GateEvaluation:
             # A first champion need only be confirmed against the stronger baseline, which often spares a model's play.
             rival = incumbent if self.champion else best_of(evidence.heldout, list(rivals))
             sets[CONFIRMATION] = self._fresh()
-            played = self._play({rival: rivals[rival]}, sets[CONFIRMATION])
+            played = self._play({rival: rivals[rival]}, sets[CONFIRMATION], "confirmation")
             evidence = evidence.model_copy(update={"confirmation": played})
         return Result(evidence, self._keep(evidence, sets), anchors)
 
@@ -104,7 +106,7 @@ class GateEvaluation:
         players = {CANDIDATE: self._candidate_in(other), BASE_MODEL: base_player(other)}
         if self.champion:
             players[incumbent] = version_player(other, "champion", self.champion)
-        return self._play(players, drawn)
+        return self._play(players, drawn, f"evaluation:{evaluation.name}")
 
     def _rivals(self) -> dict[str, Player]:
         context, champion = self.context, self.champion
@@ -131,7 +133,7 @@ class GateEvaluation:
             name = f"the best earlier champion (version {best.number})"
             players[name], numbers[name] = version_player(self.context, "earlier champion", best), best.number
         try:
-            played = self._play(players, frozen)
+            played = self._play(players, frozen, "regression")
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(
                 f"The environment cannot play the regression set that was frozen for {self.candidate.name} "
@@ -139,10 +141,11 @@ class GateEvaluation:
             ) from error
         return played, numbers[best_of(played, list(numbers))]
 
-    def _play(self, rivals: Mapping[str, Player], scenarios: Sequence[Scenario]) -> Played:
+    def _play(self, rivals: Mapping[str, Player], scenarios: Sequence[Scenario], set_name: str) -> Played:
         played = {}
         for name, player in {CANDIDATE: self._player, **rivals}.items():
             played[name] = player.plays(scenarios).episodes if scenarios else []
+            self._transcripts += player.transcripts(scenarios, set_name) if scenarios else []
             player.release()
         return played
 
@@ -192,6 +195,7 @@ class GateEvaluation:
     def _keep(self, evidence: Evidence, sets: Mapping[str, Sequence[Scenario]]) -> Manifest:
         def build(folder: Path) -> None:
             (folder / EVIDENCE).write_bytes(evidence.encode())
+            write_transcripts(folder, self._transcripts)
             for name, scenarios in sets.items():
                 write_scenarios(scenarios, folder / name)
 

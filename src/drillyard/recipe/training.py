@@ -160,7 +160,7 @@ class TrainSettings(Section):
     validate_every: Annotated[Whole, Field(ge=0)] | None = None
     """The number of steps between validation rounds, or 0 for none. By default, 40 steps or more get four rounds."""
     logged_rollouts: Whole = Field(2, ge=0)
-    """The number of each step's episodes that are kept as text."""
+    """How many of each step's episodes the lineage holds. `drillyard show` has all, unless this is 0."""
     tensorboard: bool = False
     """Whether to write TensorBoard events as well."""
     vllm: VllmSettings | None = None

@@ -13,6 +13,8 @@ class Kind(StrEnum):
     EVERYDAY = "everyday"
     WARM_START = "warm-start"
     CHECKPOINTS = "checkpoints"
+    ROLLOUTS = "rollouts"
+    TRIAL = "trial"
     TRAIN = "train"
     VERDICTS = "verdicts"
     PLAYS = "plays"

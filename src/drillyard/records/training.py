@@ -6,6 +6,7 @@ from drillyard.records.base import Record
 from drillyard.records.footprint import CodeChange
 
 WEIGHTS, START, SUMMARY = "weights", "start", "training.json"
+METRICS_FILE, ROLLOUTS_FILE = "metrics.jsonl", "rollouts.jsonl"
 
 
 class TrainingSummary(Record):

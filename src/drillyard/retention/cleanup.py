@@ -17,6 +17,7 @@ from drillyard.promotion.log import PromotionLog
 from drillyard.records.kinds import PERMANENT, WEIGHT_KINDS, Kind, holds_weights
 from drillyard.records.plan import run_key
 from drillyard.records.provenance import PARENT, VERSION, Provenance, now
+from drillyard.records.transcripts import rollouts_folder
 from drillyard.registry.versions import WEIGHTS_REMOVED_TAG
 from drillyard.retention.home import leftovers
 from drillyard.store.leases import LEASES, RUNNING
@@ -134,8 +135,10 @@ class Cleanup:
 
     def _sweep(self, needed: set[str]) -> Iterator[Removal]:
         results: dict[str, list[str]] = defaultdict(list)
+        # Rollouts stay for as long as their training does.
+        trainings = {rollouts_folder(key.split("/")[1]) for key in needed if key.startswith(f"{Kind.TRAIN}/")}
         for key in self._listing:
-            if (match := _RESULT.fullmatch(key)) and key not in needed:
+            if (match := _RESULT.fullmatch(key)) and key not in needed and match[1] not in trainings:
                 results[match[1]].append(key)
         for result, keys in results.items():
             old = all(self._listing[key][1] <= self._cutoff for key in keys)
@@ -168,8 +171,9 @@ class Cleanup:
 
     def _held(self, result: str) -> bool:
         """Whether a running job holds a result, or one has used it lately."""
-        # Checkpoints go by the key of the training that they are part of.
-        owner = f"train/{result.split('/')[1]}" if result.startswith("checkpoints/") else result
+        # Checkpoints and rollouts go by the key of the training that they are part of.
+        kind, key = result.split("/")[:2]
+        owner = f"{Kind.TRAIN}/{key}" if kind in (Kind.CHECKPOINTS, Kind.ROLLOUTS) else result
         marks = self._backend.listing(f"{LEASES}/{owner}")
         running = self._running() if marks else set()
         return any(changed > self._cutoff or key.rpartition("/")[2] in running for key, (_, changed) in marks.items())

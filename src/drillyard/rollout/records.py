@@ -37,6 +37,15 @@ def transcript(trajectory: Trajectory) -> dict[str, Any]:
     }
 
 
+def explained_transcript(trajectory: Trajectory) -> dict[str, Any]:
+    """A transcript that also says why an answer was invalid."""
+    row = transcript(trajectory)
+    for turn, transition in zip(row["turns"], trajectory.transitions, strict=True):
+        if not transition.verdict.valid:
+            turn["note"] = without_secrets(str(transition.verdict.note))
+    return row
+
+
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 

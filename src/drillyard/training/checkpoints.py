@@ -48,18 +48,18 @@ class Checkpoints:
 
     def latest(self) -> Path | None:
         """The folder of the newest checkpoint that is whole."""
-        if folder := self._latest(self._training_key, ""):
-            return folder
+        if found := self._latest(self._training_key, ""):
+            return found[1]
         steps = {other: int(keys[-1]) for other in self._kindred() if (keys := self._keys(_kind(other.key)))}
         others = sorted(steps, key=steps.__getitem__, reverse=True)
         for other in (other for other in others if self._after_change or not other.task_changed):
             note = (
                 "the task's earlier code" if other.task_changed else "another version of Drillyard or of its libraries"
             )
-            if folder := self._latest(other.key, f", which {note} trained"):
+            if found := self._latest(other.key, f", which {note} trained"):
                 if other.task_changed:
-                    self.change = CodeChange(step=self._step, run_id=other.run_id)
-                return folder
+                    self.change = CodeChange(step=found[0], run_id=other.run_id)
+                return found[1]
         if changed := [other for other in others if other.task_changed and not self._after_change]:
             say(
                 f"  The task's code has changed since the checkpoint of step {steps[changed[0]]}, so training starts "
@@ -67,11 +67,18 @@ class Checkpoints:
             )
         return None
 
+    def at(self, step: int) -> Path | None:
+        """The folder of the oldest checkpoint from that step or a later one."""
+        for key in self._keys(kind := _kind(self._training_key)):
+            if int(key) >= step and (manifest := self._store.find(kind, key)):
+                return self._store.open(manifest)
+        return None
+
     def clear(self) -> None:
         for key in self._keys(kind := _kind(self._training_key)):
             self._store.remove(kind, key)
 
-    def _latest(self, training_key: str, note: str) -> Path | None:
+    def _latest(self, training_key: str, note: str) -> tuple[int, Path] | None:
         self._store.leases.mark(Kind.TRAIN, training_key)
         for key in reversed(self._keys(kind := _kind(training_key))):
             if manifest := self._store.find(kind, key):
@@ -81,8 +88,7 @@ class Checkpoints:
                     say(f"  The checkpoint of step {int(key)} is damaged, and has been set aside.")
                 else:
                     say(f"  Resuming from step {int(key)}{note}.")
-                    self._step = int(key)
-                    return folder
+                    return int(key), folder
         return None
 
     def _keys(self, kind: str) -> list[str]:

@@ -20,8 +20,9 @@ from drillyard.models.policy import model_policy
 from drillyard.progress import Advance, progress, say
 from drillyard.recipe.training import TrlSettings
 from drillyard.records.training import ValidationRound
+from drillyard.records.transcripts import LEARNER, TRAINING, VALIDATION
 from drillyard.rollout.loop import play_jobs
-from drillyard.rollout.records import transcript
+from drillyard.rollout.records import explained_transcript, transcript
 from drillyard.rollout.trajectory import Trajectory
 from drillyard.seeds import derive_seed
 from drillyard.training import distributed
@@ -34,6 +35,7 @@ from drillyard.training.lessons import CANDIDATES, Lessons, Tutor
 from drillyard.training.method import Method, choose_method
 from drillyard.training.metrics import play_metrics
 from drillyard.training.ranking import RankingUpdate
+from drillyard.training.rollout_log import RolloutLog
 from drillyard.training.rollout_sampler import BuiltIn, start_sampler
 from drillyard.training.trl_trainer import TreeGRPOTrainer, grpo_config
 from drillyard.training.update import cutoff_of
@@ -60,7 +62,9 @@ class GrpoRun(TrainerCallback):
         checkpoints: Checkpoints,
         report: Callable[[Sequence[dict[str, float]]], None],
         validation: Sequence[Scenario] = (),
+        rollouts: RolloutLog | None = None,
     ) -> None:
+        self._rollouts = rollouts if learner.recipe.train.logged_rollouts else None
         self._learner = learner
         self._recipe = learner.recipe
         self._env = env
@@ -76,7 +80,9 @@ class GrpoRun(TrainerCallback):
         self._heap = HeapTrimmer()
         self._advance: Advance = lambda **_: None
 
-    def train(self, scratch: Path, checkpoint: Path | None = None) -> TrainingHistory:
+    def train(self, scratch: Path, checkpoint: Path | None = None, pause_at: int | None = None) -> TrainingHistory:
+        """With `pause_at`, it ends with the checkpoint of that step."""
+        self._pause_at = pause_at
         learner, train = self._learner, self._recipe.train
         steps = train.total_steps(len(self._scenarios))
         self._history = TrainingHistory.read(checkpoint) if checkpoint else TrainingHistory()
@@ -134,10 +140,17 @@ class GrpoRun(TrainerCallback):
         self._metrics = {"flat_share": 1.0, "sample_seconds": time.perf_counter() - started}
         return lessons
 
-    def _note(self, played: Sequence[Trajectory]) -> None:
+    def _note(self, step: int, played: Sequence[Trajectory], beside: Sequence[tuple[str, Trajectory]] = ()) -> None:
         kept = self._recipe.train.logged_rollouts
         self._metrics |= play_metrics(played)
         self._samples = distributed.gather(map(transcript, played[:kept]))[:kept]
+        self._keep(step, TRAINING, [*((LEARNER, one) for one in played), *beside])
+
+    def _keep(self, step: int, set_name: str, played: Sequence[tuple[str, Trajectory]]) -> None:
+        if self._rollouts:
+            rows = distributed.gather({"policy": policy, **explained_transcript(one)} for policy, one in played)
+            if distributed.is_rank_zero():
+                self._rollouts.add(step, set_name, rows)
 
     def _collect(self, number: int) -> list[Example]:
         recipe, train, started = self._recipe, self._recipe.train, time.perf_counter()
@@ -158,7 +171,7 @@ class GrpoRun(TrainerCallback):
         episodes = distributed.gather(episodes_of(played, seats))
         batch = build_batch(episodes, train.trl.scale_rewards, form=self._form_is_due())
         self._metrics = {"flat_share": batch.flat_share, "unscored": batch.unscored}
-        self._note(played)
+        self._note(self._trainer.state.global_step + 1, played)
         self._metrics["sample_seconds"] = time.perf_counter() - started
         return batch.examples
 
@@ -190,6 +203,7 @@ class GrpoRun(TrainerCallback):
             publishable=taught or steps[-1].get("form_loss", FORM_LEARNT) < FORM_LEARNT,
         )
         self.validation.add(done, is_last=is_last)
+        self._keep(step, VALIDATION, [(LEARNER, one) for one in played])
         return {VALIDATION_PREFIX + name: value for name, value in play_metrics(played).items()}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -201,7 +215,7 @@ class GrpoRun(TrainerCallback):
             return
         if isinstance(update := self._trainer.update, RankingUpdate):
             played = update.episodes()
-            self._note(played)
+            self._note(state.global_step, played, update.extremes())
             self._metrics["unscored"] = sum(distributed.gather(episode.total is None for episode in played))
         metrics = self._metrics | {
             name: value for name, value in logs.items() if name in _OF_UPDATE and value is not None
@@ -238,6 +252,7 @@ class GrpoRun(TrainerCallback):
             # A failure in a validation round can save nothing, since its step is half done.
             coming = range(state.global_step + 1, state.global_step + stride + 1)
             due |= any(step % self._interval == 0 or step == state.max_steps for step in coming)
+        due |= self._pauses(state)
         control.should_save |= due and state.global_step % stride == 0
         if state.global_step >= state.max_steps:
             control.should_save = False  # The result itself is stored next.
@@ -255,3 +270,7 @@ class GrpoRun(TrainerCallback):
         except ServiceError as error:
             say(f"  Warning: the checkpoint of step {state.global_step} was not stored. {error}")
         shutil.rmtree(folder)
+        control.should_training_stop = self._pauses(state)
+
+    def _pauses(self, state: Any) -> bool:
+        return self._pause_at is not None and state.global_step >= self._pause_at

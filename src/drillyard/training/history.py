@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from drillyard.records.footprint import CodeChange
+from drillyard.records.training import METRICS_FILE, ROLLOUTS_FILE
 from drillyard.rollout.records import read_lines, write_lines
 
 if TYPE_CHECKING:
     from drillyard.training.method import Method
 
-METRICS_FILE = "metrics.jsonl"
-ROLLOUTS_FILE = "rollouts.jsonl"
 _METHOD_FILE = "method.txt"
 _CHANGES_FILE = "code-changes.jsonl"
 

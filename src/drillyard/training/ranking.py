@@ -63,6 +63,15 @@ class RankingUpdate(StepUpdate):
         ]
         return [*drawn, *self._played]
 
+    def extremes(self) -> list[tuple[str, Trajectory]]:
+        """What the best and the worst legal answer of each single decision earned."""
+        return [
+            (name, choose(lesson.branches, key=lambda branch: branch.total or 0.0))
+            for lesson in self._lessons
+            if lesson.is_whole_episode and lesson.stake
+            for name, choose in (("best legal answer", max), ("worst legal answer", min))
+        ]
+
     def _learn(self) -> None:
         engine, rows = self._engine, self._rows
         # An answer's gradient needs all of its turn's, so a turn that spans passes is scored beforehand.

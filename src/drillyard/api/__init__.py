@@ -1,0 +1,1 @@
+"""The Python API. The package itself exports its public names."""

@@ -1,0 +1,1 @@
+"""Finding, listing and comparing runs, and choosing among their episodes."""
