@@ -1,6 +1,8 @@
 """The names under which a training step's figures are stored and shown."""
 
 PART_PREFIX = "reward_part/"
+#: What rewards log, and an environment's own metrics.
+METRIC_PREFIX = "metric/"
 VALIDATION_PREFIX = "validation/"
 
 
