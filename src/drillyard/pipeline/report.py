@@ -1,7 +1,6 @@
 """The report of a run, however far it got."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import yaml
 
@@ -17,11 +16,11 @@ from drillyard.records.scores import Scoreboard, is_headline
 from drillyard.records.steps import Step
 from drillyard.records.training import METRICS_FILE, SUMMARY, VALIDATION_LOG, TrainingSummary, ValidationLog
 from drillyard.report.page import Headline, Page
+from drillyard.report.sample import read_sample
 from drillyard.rollout.records import read_lines
-from drillyard.store.results import read_drift, read_plays, read_report, read_scoreboard
+from drillyard.store.results import read_drift, read_report, read_scoreboard
 
 REPORT = "report.html"
-SHOWN_EPISODES = 8
 
 
 def write_report(run: Run, failure: str | None = None) -> str:
@@ -44,21 +43,19 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
     check = read_report(store, manifests[Step.CHECK]) if Step.CHECK in manifests else None
     decision = store.load(Decision, manifests[Step.PROMOTE], DECISION) if Step.PROMOTE in manifests else None
     train = manifests.get(Step.TRAIN)
-    episodes: list[dict[str, Any]] = []
+    steps = read_lines(store.open(train, METRICS_FILE)) if train else []
+    sample = read_sample(store, run.id, (int(step["step"]) for step in steps))
     # Without GRPO, `start` is the trained model itself.
     before = "start" if recipe.train.steps else "base"
-    if scored and board:
-        plays, names = read_plays(store, scored).heldout, (before, board.subject)
-        pairs = zip(*(plays[name].transcripts[:SHOWN_EPISODES] for name in names), strict=True)
-        episodes = [dict(zip(names, pair, strict=True)) for pair in pairs]
     page = Page(
         name=recipe.name,
+        run_id=run.id,
         verdict=_verdict(records, check, board, decision, failure, before),
         check=check,
-        steps=read_lines(store.open(train, METRICS_FILE)) if train else [],
+        steps=steps or sample.returns_by_step(),
         board=board,
         policies=list(filter(is_headline, board.heldout)) if board else [],
-        episodes=episodes,
+        sample=sample,
         drift=read_drift(store, manifests[Step.EVALUATE]) if Step.EVALUATE in manifests else None,
         validation=store.load(ValidationLog, train, VALIDATION_LOG)
         if train and VALIDATION_LOG in train.files
@@ -67,7 +64,7 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
         records={str(step): record for step, record in records.items()},
         recipe=yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
     )
-    return page.html().encode(errors="replace")
+    return page.html()
 
 
 def _verdict(

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import isfinite
 from statistics import fmean
+from typing import TypeVar
 
-from drillyard.metric_names import PART_PREFIX
+from drillyard.metric_names import METRIC_PREFIX, PART_PREFIX
 from drillyard.records.training import ValidationLog
 from drillyard.stats.intervals import Interval, mean_interval
 
+T = TypeVar("T")
+
 MAX_POINTS = 300
+#: Of the reward's parts, and again of the metrics that rewards log.
+MAX_CURVES = 16
 _TITLES = {"reward": "return"}
 _HEALTH = {"flat_share": "flat groups", "entropy": "entropy", "invalid_rate": "invalid answers", "kl": "KL"}
 
@@ -48,15 +54,28 @@ def trailing_means(values: Sequence[float]) -> list[float]:
     return [fmean(values[max(0, end - window) : end]) for end in range(1, len(values) + 1)]
 
 
-def training_curves(steps: Sequence[Mapping[str, float]]) -> list[Curve]:
-    parts = {key: key.removeprefix(PART_PREFIX) for step in steps for key in step if key.startswith(PART_PREFIX)}
-    titles = _TITLES | {key: f"part: {name}" for key, name in sorted(parts.items())} | _HEALTH
-    series = {title: [(step["step"], step[key]) for step in steps if key in step] for key, title in titles.items()}
-    return [_curve(title, points) for title, points in series.items() if points]
+def spread(items: Sequence[T], count: int) -> Sequence[T]:
+    """At most so many of the items, evenly spaced from the first to the last."""
+    if len(items) <= count:
+        return items
+    return [items[round(index * (len(items) - 1) / max(1, count - 1))] for index in range(count)]
+
+
+def training_curves(steps: Sequence[Mapping[str, float]]) -> tuple[list[Curve], int]:
+    """The curves, and how many more reward parts and logged metrics there are."""
+    keys, titles, further = sorted({key for step in steps for key in step}), dict(_TITLES), 0
+    for prefix, kind in ((PART_PREFIX, "part"), (METRIC_PREFIX, "metric")):
+        named = [key for key in keys if key.startswith(prefix)]
+        titles |= {key: f"{kind}: {key.removeprefix(prefix)}" for key in named[:MAX_CURVES]}
+        further += len(named[MAX_CURVES:])
+    series = {
+        title: [(step["step"], step[key]) for step in steps if key in step and isfinite(step[key])]
+        for key, title in (titles | _HEALTH).items()
+    }
+    return [_curve(title, spread(points, MAX_POINTS)) for title, points in series.items() if points], further
 
 
 def _curve(title: str, points: Sequence[tuple[float, float]]) -> Curve:
-    points = points[:: 1 + (len(points) - 1) // MAX_POINTS]
     numbers, values = [number for number, _ in points], [value for _, value in points]
     across, up = Scale.over(numbers), Scale.over(values)
 
@@ -86,6 +105,7 @@ def skill_chart(log: ValidationLog | None) -> SkillChart | None:
         return None
     across = Scale(0.0, points[-1][0].seconds)
     up = Scale.over([*(mean for _, mean in points), *log.baselines.values()])
-    rounds = [(one.step, mean, across.place(one.seconds), 100 - up.place(mean)) for one, mean in points]
+    shown = {one.step for one, _ in spread(points, MAX_POINTS)} | {log.best_step}
+    rounds = [(one.step, m, across.place(one.seconds), 100 - up.place(m)) for one, m in points if one.step in shown]
     ranked = sorted(log.baselines.items(), key=lambda pair: -pair[1])
     return SkillChart(across.high, rounds, [(name, m, 100 - up.place(m)) for name, m in ranked], log.best_step)

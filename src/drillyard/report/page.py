@@ -1,16 +1,27 @@
 """One run as a self-contained HTML page."""
 
+import base64
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Any, Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from drillyard.records.training import ValidationLog
 from drillyard.report.charts import interval_scale, skill_chart, training_curves
+from drillyard.report.comparison import Comparison, finite_return
+from drillyard.report.excerpts import clip, faults, figures, shown_turns
+from drillyard.report.packing import Packed, pack_episodes
+from drillyard.report.sample import Sample
 from drillyard.stats.intervals import figure
 
-MAX_TEXT_CHARACTERS = 1500
+MAX_BYTES = 5_000_000
+#: So many of the worst episodes are plain HTML, for viewers that run no script.
+STATIC_EPISODES = 3
+#: For the sentences that say what was left out, which are known only after the packing.
+_RESERVED_BYTES = 2000
 
 
 @dataclass(frozen=True)
@@ -22,36 +33,52 @@ class Headline:
 
 @dataclass(frozen=True)
 class Page:
-    """A step that did not run leaves its part empty. The template reads the steps' own records."""
+    """A run's report. A step that did not run leaves its part empty, and the template reads the steps' own records."""
 
     name: str
+    run_id: str
     verdict: Headline
-    check: Any
-    steps: Sequence[Mapping[str, float]]
-    board: Any
-    policies: Sequence[str]
-    #: The same scenarios' transcripts, by policy.
-    episodes: Sequence[Mapping[str, Mapping[str, Any]]]
-    facts: Mapping[str, str]
-    records: Mapping[str, Any]
-    recipe: str
+    check: Any = None
+    steps: Sequence[Mapping[str, float]] = ()
+    board: Any = None
+    policies: Sequence[str] = ()
+    sample: Sample = field(default_factory=Sample)
+    facts: Mapping[str, str] = field(default_factory=dict)
+    records: Mapping[str, Any] = field(default_factory=dict)
+    recipe: str = ""
     drift: Any = None
     validation: ValidationLog | None = None
 
-    def html(self) -> str:
-        templates = Environment(
-            loader=PackageLoader("drillyard.report"),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        templates.filters |= {"figure": figure, "clip": _clip}
-        template = templates.get_template("run.html")
-        curves, skill = training_curves(self.steps), skill_chart(self.validation)
-        return template.render(vars(self), curves=curves, skill=skill, interval_scale=interval_scale)
+    def html(self) -> bytes:
+        """The page in UTF-8. The episodes get the room that the rest leaves below `MAX_BYTES`."""
+        template, comparison = _templates().get_template("run.html"), Comparison(self.sample.episodes)
+        script = files("drillyard.report").joinpath("templates/episodes.js").read_text(encoding="utf-8")
+        curves, further_curves = training_curves(self.steps)
+        values = vars(self) | {
+            "curves": curves,
+            "further_curves": further_curves,
+            "skill": skill_chart(self.validation),
+            "interval_scale": interval_scale,
+            "comparison": comparison,
+            "worst": comparison.worst(STATIC_EPISODES),
+            "script": script,
+            "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        }
+
+        def render(packed: Packed) -> bytes:
+            return template.render(values, packed=packed).encode(errors="replace")
+
+        room = MAX_BYTES - _RESERVED_BYTES - len(render(Packed(data="=")))
+        return render(pack_episodes(comparison, room))
 
 
-def _clip(text: str) -> str:
-    left_out = len(text) - MAX_TEXT_CHARACTERS
-    return text if left_out <= 0 else f"{text[:MAX_TEXT_CHARACTERS]} [{left_out} more characters]"
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("drillyard.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {one.__name__: one for one in (figure, clip, faults, figures, finite_return, shown_turns)}
+    return templates
