@@ -88,7 +88,9 @@ alerts:
 mlflow:
   # An MLflow server that you already have.
   trackingUri: ""
-  # Or else one that the chart runs, with the rest of these settings.
+  # Another server for the model registry, if versions are not registered beside the runs.
+  registryUri: ""
+  # In place of trackingUri, a server that the chart runs, with the rest of these settings.
   enabled: false
   # s3://bucket/prefix, on the store's S3 server.
   artifactRoot: ""

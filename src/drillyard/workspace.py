@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from drillyard.outages import Patience
 from drillyard.records.manifest import digest_of
+from drillyard.registry.relocation import DATABASE
 from drillyard.store import Store, open_store
 from drillyard.store.local import LocalBackend
 
@@ -25,6 +26,8 @@ class Workspace:
     tracking_uri: str | None = field(default=None, repr=False)
     #: Whether to wait for a service that is down.
     patient: bool = True
+    #: Where model versions are registered, if not beside the runs.
+    registry_uri: str | None = field(default=None, repr=False)
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give another process this workspace."""
@@ -32,7 +35,13 @@ class Workspace:
             "DRILLYARD_HOME": str(self.home),
             "DRILLYARD_STORE": self.store_location or "",
             "MLFLOW_TRACKING_URI": self.tracking_uri or "",
+            "MLFLOW_REGISTRY_URI": self.registry_uri or "",
         }
+
+    @property
+    def has_mlflow(self) -> bool:
+        """Whether there is an MLflow to read. Opening `registry` would create one in the home."""
+        return bool(self.tracking_uri or self.registry_uri) or (self.home / DATABASE).exists()
 
     @cached_property
     def identity(self) -> str:
@@ -53,7 +62,7 @@ class Workspace:
         from drillyard.registry.connection import Connection
         from drillyard.registry.versions import Registry
 
-        return Registry(Connection(self.tracking_uri, self.home, self._patience))
+        return Registry(Connection(self.tracking_uri, self.home, self._patience, self.registry_uri))
 
 
 def workspace_from_environment() -> Workspace:
@@ -61,4 +70,5 @@ def workspace_from_environment() -> Workspace:
         home=Path(os.environ.get("DRILLYARD_HOME") or ".drillyard").expanduser().resolve(),
         store_location=os.environ.get("DRILLYARD_STORE") or None,
         tracking_uri=os.environ.get("MLFLOW_TRACKING_URI") or None,
+        registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or None,
     )

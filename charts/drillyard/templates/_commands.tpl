@@ -39,6 +39,7 @@ env:
   {{- $services := dict
     "DRILLYARD_STORE" (include "drillyard.store" .)
     "MLFLOW_TRACKING_URI" (include "drillyard.trackingUri" .)
+    "MLFLOW_REGISTRY_URI" .Values.mlflow.registryUri
     "AWS_ENDPOINT_URL" (include "drillyard.s3Endpoint" .)
     "AWS_DEFAULT_REGION" .Values.store.region
   }}

@@ -17,6 +17,7 @@
   "secret" (include "drillyard.stepsSecret" .)
   "store" (include "drillyard.store" .)
   "tracking_uri" (include "drillyard.trackingUri" .)
+  "registry_uri" .Values.mlflow.registryUri
   "s3_endpoint" (include "drillyard.s3Endpoint" .)
 }}
 {{- if $value }}{{ $_ := set $cluster $key $value }}{{ end }}

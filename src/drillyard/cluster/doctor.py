@@ -1,7 +1,6 @@
 """Trying each thing that a run depends on, the way a run would use it."""
 
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -110,7 +109,15 @@ def _mlflow(workspace: Workspace) -> Diagnosis:
             tracker.end("FINISHED")
     release = connection.server_version()
     works = f"{connection.uri}{f' (MLflow {release})' if release else ''} takes runs and artifacts."
-    if release and tuple(map(int, re.findall(r"\d+", release)[:2])) < OLDEST_MLFLOW:
+    if connection.registry_uri:
+        try:
+            workspace.registry.has_model(_EXPERIMENT)
+        except ServiceError as error:
+            raise ServiceError(f"{error} Runs are taken, so check MLFLOW_REGISTRY_URI.") from error
+        works += f" The registry at {connection.registry_uri} answers."
+        if obstacle := workspace.registry.obstacle(tracker.run_id):
+            return "warning", f"{works} {obstacle}"
+    if (connection.server_release() or OLDEST_MLFLOW) < OLDEST_MLFLOW:
         return "warning", f"{works} Upgrade it: the oldest supported server is {'.'.join(map(str, OLDEST_MLFLOW))}."
     return "ok", works
 

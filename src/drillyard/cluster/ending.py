@@ -10,6 +10,7 @@ from drillyard.errors import DrillyardError
 from drillyard.pipeline.local import fail, finish
 from drillyard.pipeline.report import render_report
 from drillyard.pipeline.run import Run
+from drillyard.pipeline.showing import show_episodes
 from drillyard.progress import say
 from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.steps import Step
@@ -41,6 +42,8 @@ def end(job: Job) -> bytes:
     fail(run, event.reasons[0])
     # `fail` bears an outage in silence. Here it must raise, so that the task is retried.
     run.tracker.end("FAILED")
+    if event.event == "refused":
+        show_episodes(run.context)
     return render_report(run, event.reasons[0])
 
 

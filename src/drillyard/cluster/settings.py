@@ -21,7 +21,12 @@ FILE_VARIABLE = "DRILLYARD_CLUSTER"
 OLDEST_PIPELINES = (2, 5)
 _CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|(API|ACCESS|SIGNING|OPENAI)_KEY|WEBHOOK_URL)$|PASSWORD$", re.IGNORECASE)
 #: Each of these settings reaches the pods as this variable, and defaults to its value on the sending machine.
-_SERVICES = {"store": "DRILLYARD_STORE", "tracking_uri": "MLFLOW_TRACKING_URI", "s3_endpoint": "AWS_ENDPOINT_URL"}
+_SERVICES = {
+    "store": "DRILLYARD_STORE",
+    "tracking_uri": "MLFLOW_TRACKING_URI",
+    "registry_uri": "MLFLOW_REGISTRY_URI",
+    "s3_endpoint": "AWS_ENDPOINT_URL",
+}
 
 
 def _like(pattern: str, advice: str) -> AfterValidator:
@@ -99,6 +104,7 @@ class Pods(Section):
     secret: Label | None = None
     store: str | None = None
     tracking_uri: str | None = None
+    registry_uri: str | None = None
     s3_endpoint: str | None = None
     environment: dict[Variable, str] = {}
     labels: dict[str, str] = {}
@@ -205,6 +211,10 @@ class Pods(Section):
         if not found.get("MLFLOW_TRACKING_URI", "").startswith(("http://", "https://")):
             raise InputError(
                 "Pods need an MLflow server. Set tracking_uri, or MLFLOW_TRACKING_URI, to its http(s) URL."
+            )
+        if not found.get("MLFLOW_REGISTRY_URI", "http://").startswith(("http://", "https://")):
+            raise InputError(
+                "Pods reach a registry only by an http(s) URL. Change registry_uri or MLFLOW_REGISTRY_URI."
             )
         return found
 

@@ -9,6 +9,7 @@ from drillyard.records.promotion import DECISION, DECISION_TAG
 from drillyard.records.provenance import VERSION
 from drillyard.records.steps import Step
 from drillyard.records.training import METRICS_FILE, SUMMARY, TrainingSummary
+from drillyard.registry.descriptions import describe_verdict
 from drillyard.rollout.records import read_lines
 from drillyard.store.results import merged_model, read_scoreboard
 from drillyard.store.store import key_for
@@ -31,6 +32,9 @@ def step(context: Context, earlier: Earlier) -> StepResult:
     def tag(statement: str) -> None:
         if decision.evidence:
             registry.tag_version(version, DECISION_TAG, statement)
+        # Finding that a version is the champion already is no new verdict on it.
+        if decision.promoted or decision.champion_uri != version.uri:
+            describe_verdict(registry.connection, version, decision)
 
     return StepResult(
         manifest,

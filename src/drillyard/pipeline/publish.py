@@ -11,6 +11,7 @@ from drillyard.evaluation.players import ModelPlayer, base_player, standard_play
 from drillyard.evaluation.scoreboard import score_metrics, scoreboard_inputs, write_scoreboard
 from drillyard.lineage.attestor import Attestor
 from drillyard.models.files import ADAPTER_CONFIG
+from drillyard.pipeline.showing import show_version
 from drillyard.pipeline.step import Earlier, StepResult
 from drillyard.progress import say
 from drillyard.records.decoding import ServedDecoding
@@ -36,6 +37,7 @@ def step(context: Context, earlier: Earlier) -> StepResult:
     store, workspace, settings = context.store, context.workspace, context.recipe.publish
     manifest = publish(context, *(earlier[name].manifest for name in (Step.SCENARIOS, Step.CHECK, Step.TRAIN)))
     merge, fidelity = merged_model(store, manifest), store.load(Fidelity, manifest, FIDELITY)
+    board = read_scoreboard(store, manifest)
 
     def wrap(folder: Path, run_id: str) -> None:
         write_wrapper(folder, run_id, _example(context, earlier[Step.SCENARIOS].manifest))
@@ -48,14 +50,16 @@ def step(context: Context, earlier: Earlier) -> StepResult:
         if fidelity.rounding_share is not None:
             say(f"  Rounding to 16 bits added an error of {fidelity.rounding_share:.0%} of the update.")
         fidelity.require_faithful()
-        return workspace.registry.register(
+        version = workspace.registry.register(
             context.recipe.name,
             merge.digest_under(MODEL),
             context.plan.run_id,
             folder=lambda: store.open(merge, MODEL),
             wrap=wrap,
             attest=lambda files: Attestor(context, earlier).attest("register", {Step.PUBLISH: statement}, files=files),
-        ).uri
+        )
+        show_version(context, version, earlier[Step.SCENARIOS].manifest, board)
+        return version.uri
 
     def push(tracker: "Tracker", record: StepRecord) -> None:
         if settings.hub_repo and record.model_uri:
@@ -64,7 +68,7 @@ def step(context: Context, earlier: Earlier) -> StepResult:
             tracker.set_tags({"drillyard.hub_commit": url})
 
     measured = fidelity.model_dump(include={"drift", "shift", "rounding_share"})
-    metrics = score_metrics(read_scoreboard(store, manifest)) | {f"merge/{k}": v for k, v in measured.items()}
+    metrics = score_metrics(board) | {f"merge/{k}": v for k, v in measured.items()}
     return StepResult(manifest, metrics, further_results=[merge], on_attested=register, on_recorded=push)
 
 

@@ -72,7 +72,7 @@ def reproduce(workspace: Workspace, metadata: VersionMetadata) -> Reproduction:
     if plan.base:
         plan = plan.model_copy(update={"base": followed(plan.base, workspace.home)})
     with workspace.store.scratch() as home:
-        clean = replace(workspace, home=home, store_location=None, tracking_uri=None)
+        clean = replace(workspace, home=home, store_location=None, tracking_uri=None, registry_uri=None)
         for manifest in (plan.user_code, *(plan.base.archives if plan.base else ()), plan.parent and plan.parent.train):
             if manifest:
                 _bring(manifest, workspace.store, clean.store)

@@ -22,6 +22,8 @@ from drillyard.records.manifest import Manifest
 from drillyard.records.plan import StepRecord, run_key
 from drillyard.records.provenance import now
 from drillyard.records.steps import Step
+from drillyard.registry.parent_run import nest_under_pipeline_run
+from drillyard.registry.system_metrics import system_metrics
 from drillyard.registry.tracking import Tracker
 from drillyard.serving.hub_push import require_hub_token
 from drillyard.store import Store
@@ -63,6 +65,9 @@ class Run:
         pinned = {"base_revision": plan.base.revision} if plan.base else {}
         tracker.log_settings(plan.recipe.model_dump(mode="json") | pinned)
         tracker.set_tags({"drillyard.version": __version__, "drillyard.code": code_identity()})
+        nest_under_pipeline_run(connection, run.id)
+        if obstacle := context.workspace.registry.obstacle(run.id):
+            say(f"Warning: {obstacle}")
         return run
 
     @classmethod
@@ -91,7 +96,7 @@ class Run:
             store.leases.mark(used.kind, used.key)
         context.footprint.retire_if_changed()
         try:
-            with naming_user_code():
+            with naming_user_code(), system_metrics(context.workspace.registry.connection, self.id):
                 result = STEPS[step](context, earlier)
         except DrillyardError:
             with suppress(DrillyardError):  # A checkpoint holds only for the files that were read up to it.

@@ -12,6 +12,7 @@ from drillyard.promotion.log import PromotionLog, next_move, standing
 from drillyard.records.kinds import Kind
 from drillyard.records.promotion import Decision, Move
 from drillyard.records.provenance import VERSION, Provenance
+from drillyard.registry.descriptions import describe_move
 from drillyard.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def _force(workspace: Workspace, version: "Version", reason: str) -> Decision:
         move = next_move(last, "force", version, replaced, reasons=[reason])
         if log.append(_attested(workspace, move, version)):
             log.settle()
+            describe_move(workspace.registry.connection, move, version, replaced)
             return Decision(model_uri=version.uri, promoted=True, champion_uri=version.uri, reasons=move.reasons)
 
 
@@ -76,6 +78,7 @@ def roll_back(workspace: Workspace, name: str, reason: str | None) -> Move:
         # Trying again would undo a move that this person has not seen.
         raise RefusalError(f"The champion of {name} changed meanwhile. See `drillyard history {name}`.")
     log.settle()
+    describe_move(registry.connection, move, target, champion)
     return move
 
 

@@ -76,7 +76,7 @@ class Artifacts:
         """
         with self._connection.errors(), self._connection.uploading():
             if self._folder is None:
-                self._repository.log_artifacts(str(folder), place)
+                self._repository.log_artifacts(str(folder), place or None)
                 return
             for source in (path for path in folder.rglob("*") if path.is_file()):
                 target = self._folder / place / source.relative_to(folder)

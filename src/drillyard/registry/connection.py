@@ -57,11 +57,15 @@ class Patient:
 class Connection:
     """An MLflow, and the home that holds it if it is embedded."""
 
-    def __init__(self, tracking_uri: str | None, home: Path, patience: Patience) -> None:
+    def __init__(
+        self, tracking_uri: str | None, home: Path, patience: Patience, registry_uri: str | None = None
+    ) -> None:
         os.environ.update(_DEFAULTS | os.environ)
         self.home, self._patience = home, patience
         embedded = f"sqlite:///{home / DATABASE}"
         self.uri = tracking_uri or embedded
+        #: It is None unless versions are registered in another MLflow than the one that holds the runs.
+        self.registry_uri = registry_uri if registry_uri != self.uri else None
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         # Two first runs in one home would both try to create the tables. An auditor may be unable to write there.
         may_write = not self.is_server and (not home.exists() or os.access(home, os.W_OK))
@@ -76,11 +80,18 @@ class Connection:
                 relocate(database, stale)
                 self.uri = f"sqlite:///{database}"
             #: It does not wait for a server that is down.
-            self.client = MlflowClient(self.uri, self.uri)
+            self.client = MlflowClient(self.uri, self.registry_uri or self.uri)
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return redact(
+            f"MLflow at {self.uri}" + (f" or its registry at {self.registry_uri}" if self.registry_uri else "")
+        )
 
     def patient(self, target: Any = None) -> Any:
         """The client, or another object of MLflow's, with calls that outlast a short outage."""
-        return Patient(target or self.client, partial(self._patience.call, f"MLflow at {self.uri}"))
+        return Patient(target or self.client, partial(self._patience.call, self.name))
 
     def may_delete(self, uri: str) -> bool:
         """Whether clean-up may delete artifacts there.
@@ -96,6 +107,11 @@ class Connection:
         with self.errors():
             response = http_request(get_default_host_creds(self.uri), "/version", "GET")
         return response.text.strip() if response.ok and re.fullmatch(r"\d+\.\d+\S{0,20}\s*", response.text) else None
+
+    def server_release(self) -> tuple[int, ...] | None:
+        """The major and minor number of `server_version`."""
+        version = self.server_version()
+        return tuple(map(int, re.findall(r"\d+", version)[:2])) if version else None
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
@@ -125,4 +141,4 @@ class Connection:
         except DrillyardError:
             raise
         except Exception as error:
-            raise ServiceError(redact(f"MLflow at {self.uri} failed: {error}")) from error
+            raise ServiceError(redact(f"{self.name} failed: {error}")) from error

@@ -11,6 +11,8 @@ ATTEMPT_TAG = "drillyard.attempt"
 _COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("trace_tags", "value"),
     ("model_versions", "source"),
     ("model_versions", "storage_location"),
 )

@@ -9,7 +9,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, Self
 
-from drillyard.metric_names import dashboard_name
+from drillyard.metric_names import dashboard_names
 from drillyard.recipe.section import dotted
 from drillyard.registry.connection import Connection
 from drillyard.registry.relocation import ARTIFACTS, ATTEMPT_TAG
@@ -23,7 +23,7 @@ _STEP_MARKER = "train/step_seconds"
 _METRICS_PER_CALL = 900
 _PARAMS_PER_CALL = 100
 _PARAM_CHARACTERS = 6000
-_DIGEST_CHARACTERS = 32
+DIGEST_CHARACTERS = 32
 
 
 class Tracker:
@@ -67,7 +67,7 @@ class Tracker:
     def log_results(self, values: Mapping[str, float | None]) -> None:
         with self._connection.errors():
             logged = self._client.get_run(self.run_id).data.metrics
-            metrics = [metric for metric in _metrics(values, 0) if logged.get(metric.key) != metric.value]
+            metrics = [metric for metric in as_metrics(values, 0) if logged.get(metric.key) != metric.value]
             for start in range(0, len(metrics), _METRICS_PER_CALL):
                 self._client.log_batch(self.run_id, metrics[start : start + _METRICS_PER_CALL])
 
@@ -78,7 +78,7 @@ class Tracker:
     def log_dataset(self, name: str, digest: str, uri: str, rows: int, purpose: str) -> None:
         source_type = "s3" if uri.startswith("s3://") else "local"
         profile = json.dumps({"num_rows": rows})
-        dataset = Dataset(name, digest[:_DIGEST_CHARACTERS], source_type, json.dumps({"uri": uri}), profile=profile)
+        dataset = Dataset(name, digest[:DIGEST_CHARACTERS], source_type, json.dumps({"uri": uri}), profile=profile)
         with self._connection.errors():
             self._client.log_inputs(self.run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", purpose)])])
 
@@ -104,9 +104,10 @@ class Tracker:
         if logged is None:
             logged = {metric.step for metric in client.get_metric_history(self.run_id, _STEP_MARKER)}
         batches: list[list[Any]] = []
+        shown = dashboard_names(steps)
         for step in steps:
             if (number := int(step["step"])) not in logged:
-                metrics = _metrics({dashboard_name(key): value for key, value in step.items() if key != "step"}, number)
+                metrics = as_metrics({shown[key]: value for key, value in step.items() if key in shown}, number)
                 if not batches or len(batches[-1]) + len(metrics) > _METRICS_PER_CALL:
                     batches.append([])
                 batches[-1] += metrics
@@ -132,9 +133,10 @@ def _experiment(connection: Connection, name: str) -> str:
     return experiment.experiment_id
 
 
-def _metrics(values: Mapping[str, float | None], step: int) -> list[Any]:
+def as_metrics(values: Mapping[str, float | None], step: int, **links: str) -> list[Any]:
+    """The finite values as MLflow's metrics. `links` tie them to a logged model and a dataset."""
     now = int(time.time() * 1000)
-    return [Metric(_safe(k), float(v), now, step) for k, v in values.items() if v is not None and isfinite(v)]
+    return [Metric(_safe(k), float(v), now, step, **links) for k, v in values.items() if v is not None and isfinite(v)]
 
 
 def _safe(key: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from drillyard.credentials import redact
 from drillyard.errors import InputError, RefusalError, suggest
 from drillyard.records.decoding import DECODING, ServedDecoding
 from drillyard.records.manifest import FileEntry, describe_folder, digest_files
@@ -15,16 +16,20 @@ from drillyard.records.merge import MODEL
 from drillyard.records.promotion import DECISION_TAG
 from drillyard.registry.artifacts import Artifacts
 from drillyard.registry.connection import Connection
+from drillyard.registry.logged_models import DIGEST_TAG, logged_model_for
 from drillyard.store.local import LocalBackend
 from drillyard.store.scratch import Scratch
 from drillyard.store.store import key_for, shared_cache
 
 # isort: split
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-DIGEST_TAG = "drillyard.digest"
 STATEMENT_TAG = "drillyard.statement"
 WEIGHTS_REMOVED_TAG = "drillyard.weights_removed"
+_LOGGED_MODEL_TAG = "drillyard.logged_model"
+#: On a run that registered its version in another MLflow.
+_REGISTRY_TAG = "drillyard.registry"
 _PAGE_SIZE = 100
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(/(?P<number>\d{1,9})|@(?P<alias>[\w-]+))")
 
@@ -49,6 +54,8 @@ class Version:
     decision: str | None = None
     #: When clean-up removed its weights.
     weights_removed: str | None = None
+    #: The id of the logged model that holds its files. Without one, its run holds them.
+    logged_model: str | None = None
 
     @property
     def uri(self) -> str:
@@ -73,10 +80,13 @@ class Registry:
         """Finds or creates the version with this digest. It exists only once every file has arrived."""
         with self.connection.errors():
             if (version := self._with_digest(name, digest)) is None:
-                source, files = self._upload(run_id, folder(), digest, wrap)
-                tags = {DIGEST_TAG: digest, STATEMENT_TAG: attest(files)}
-                self._create_model(name)
-                version = _version(self._client.create_model_version(name, source, run_id, tags))
+                run = self._client.get_run(run_id)
+                logged = logged_model_for(self.connection, run, name, digest)
+                source = logged.artifact_location if logged else f"{run.info.artifact_uri}/models/{digest[:12]}"
+                if self._elsewhere != run.data.tags.get(_REGISTRY_TAG, ""):
+                    self._client.set_tag(run_id, _REGISTRY_TAG, self._elsewhere)
+                tags = {DIGEST_TAG: digest, STATEMENT_TAG: attest(self._upload(source, run_id, folder(), wrap))}
+                version = self._create_version(name, source, run_id, tags, logged and logged.model_id)
                 first = self._with_digest(name, digest)
                 if first and first.number != version.number:  # Another run registered the same files meanwhile.
                     self._client.delete_model_version(name, str(version.number))
@@ -155,10 +165,24 @@ class Registry:
             self._client.set_model_version_tag(version.name, str(version.number), key, value)
 
     def run_status(self, run_id: str) -> str | None:
-        """A run's status, or None for a run that this MLflow does not know."""
+        """A run's status, or None for a run that this MLflow does not know, or that used another registry."""
         with self.connection.errors():
             run = _unless_missing(lambda: self._client.get_run(run_id))
-        return run and run.info.status
+        return run.info.status if run and run.data.tags.get(_REGISTRY_TAG, "") == self._elsewhere else None
+
+    def obstacle(self, run_id: str) -> str | None:
+        """Why a registry on another server is likely to refuse this run's version."""
+        if not self._elsewhere.startswith(("http:", "https:")):
+            return None
+        with self.connection.errors():
+            uri = self._client.get_run(run_id).info.artifact_uri
+            if not uri.startswith(("/", "file:", "mlflow-artifacts:")) or self._registry_knows(run_id):
+                return None
+        return (
+            f"The registry at {self._elsewhere} cannot reach the files of runs, which are under {redact(uri)}, "
+            "and MLflow refuses such versions. Use a tracking server that keeps artifacts in a bucket, with "
+            "--no-serve-artifacts, or unset MLFLOW_REGISTRY_URI."
+        )
 
     def run_artifacts(self, run_id: str) -> Artifacts | None:
         with self.connection.errors():
@@ -196,12 +220,30 @@ class Registry:
                 cache.take(name, folder / name)
         return folder
 
+    @property
+    def _elsewhere(self) -> str:
+        """The registry's address, without a password. It is empty if the registry is beside the runs."""
+        return redact(self.connection.registry_uri or "")
+
+    def _registry_knows(self, run_id: str) -> bool:
+        """Whether the registry's MLflow holds this run too. Two servers may share a database."""
+        if not (uri := self.connection.registry_uri):
+            return True
+        if not uri.startswith(("http:", "https:")):
+            return False
+        try:
+            return bool(self.connection.patient(MlflowClient(uri, uri)).get_run(run_id))
+        except MlflowException:
+            return False
+
     def _model(self, name: str) -> Any:
         with self.connection.errors():
             model = _unless_missing(lambda: self._client.get_registered_model(name))
         if model is None:
             known = self.names()
-            hint = suggest(name, known) if known else "Check DRILLYARD_HOME and MLFLOW_TRACKING_URI."
+            hint = (
+                suggest(name, known) if known else "Check DRILLYARD_HOME, MLFLOW_TRACKING_URI and MLFLOW_REGISTRY_URI."
+            )
             raise InputError(f"No model named {name} is registered. {hint}")
         return model
 
@@ -210,16 +252,29 @@ class Registry:
         whole = (version for version in map(_version, found) if not version.weights_removed)
         return min(whole, key=lambda version: version.number, default=None)
 
-    def _upload(self, run_id: str, folder: Path, digest: str, wrap: Wrap) -> tuple[str, dict[str, FileEntry]]:
+    def _upload(self, source: str, run_id: str, folder: Path, wrap: Wrap) -> dict[str, FileEntry]:
         files = {f"{MODEL}/{name}": entry for name, entry in describe_folder(folder).items()}
-        place = f"models/{digest[:12]}"
-        artifacts = Artifacts(self.connection, self._client.get_run(run_id).info.artifact_uri)
-        artifacts.upload(folder, f"{place}/{MODEL}")
+        artifacts = Artifacts(self.connection, source)
+        artifacts.upload(folder, MODEL)
         with TemporaryDirectory() as wrapper:
             wrap(Path(wrapper), run_id)
-            artifacts.upload(Path(wrapper), place)
-            files |= describe_folder(Path(wrapper))
-        return f"{artifacts.uri}/{place}", files
+            artifacts.upload(Path(wrapper), "")
+            return files | describe_folder(Path(wrapper))
+
+    def _create_version(
+        self, name: str, source: str, run_id: str, tags: dict[str, str], model_id: str | None
+    ) -> Version:
+        self._create_model(name)
+        if model_id:
+            tags = tags | {_LOGGED_MODEL_TAG: model_id}
+        # A server looks the logged model up among its own, and fails if it is another server's.
+        known = model_id if model_id and self._registry_knows(run_id) else None
+        try:
+            return _version(self._client.create_model_version(name, source, run_id, tags, model_id=known))
+        except MlflowException as error:
+            if error.error_code == "INVALID_PARAMETER_VALUE" and (obstacle := self.obstacle(run_id)):
+                raise InputError(obstacle) from error
+            raise
 
     def _create_model(self, name: str) -> None:
         try:
@@ -236,7 +291,7 @@ def model_digest(files: dict[str, FileEntry]) -> str:
 
 def _version(found: Any) -> Version:
     digest = found.tags.get(DIGEST_TAG) or f"{found.source}@{found.creation_timestamp}"
-    tags = map(found.tags.get, (STATEMENT_TAG, DECISION_TAG, WEIGHTS_REMOVED_TAG))
+    tags = map(found.tags.get, (STATEMENT_TAG, DECISION_TAG, WEIGHTS_REMOVED_TAG, _LOGGED_MODEL_TAG))
     return Version(found.name, int(found.version), digest, found.run_id or "", found.source, *tags)
 
 

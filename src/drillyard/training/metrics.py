@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from math import isfinite
 from statistics import fmean
 
-from drillyard.metric_names import PART_PREFIX
+from drillyard.metric_names import MAX_METRICS, METRIC_PREFIX, PART_PREFIX
 from drillyard.rollout.trajectory import Trajectory
 from drillyard.training.distributed import gather
 
@@ -13,6 +14,9 @@ def play_metrics(played: Sequence[Trajectory]) -> dict[str, float]:
     series = defaultdict(list)
     for name, value in gather(pair for trajectory in played for pair in _observations(trajectory)):
         series[name].append(value)
+    logged = sorted((name for name in series if name.startswith(METRIC_PREFIX)), key=lambda name: -len(series[name]))
+    for rare in logged[MAX_METRICS:]:
+        del series[rare]
     return {name: fmean(values) for name, values in series.items()}
 
 
@@ -21,6 +25,9 @@ def _observations(trajectory: Trajectory) -> Iterator[tuple[str, float]]:
         yield "reward", trajectory.total
     for name, value in trajectory.parts.items():
         yield PART_PREFIX + name, value
+    for name, value in trajectory.outcome.metrics.items():
+        if isfinite(value):
+            yield METRIC_PREFIX + name, value
     yield "out_of_turns_rate", trajectory.ran_out_of == "turns"
     yield "out_of_context_rate", trajectory.ran_out_of == "context"
     for transition in trajectory.transitions:
