@@ -39,8 +39,11 @@ BAKERY = str(Path(__file__).parents[1] / "examples/bakery/recipe.yaml")
 #: The model plays held-out scenarios after every so many seconds of training. That play is not timed.
 PERIOD, SCENARIOS = 20, 64
 #: The others get this many times the seconds that the default needed, which itself gets the limit.
-PATIENCE, LIMIT = 2.5, 240
-ENDLESS = ("steps=10000", "validate_every=0", "checkpoint_every=10000", "trl.lr_scheduler_type=constant_with_warmup")
+PATIENCE, LIMIT = 2, 240
+ENDLESS = (
+    *("steps=10000", "validate_every=0", "checkpoint_every=10000", "checkpoint_minutes=10000"),
+    "trl.lr_scheduler_type=constant_with_warmup",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Task:
     target: float
     #: The first release's settings under `train`, where they differ from `RELEASE`.
     release: Sequence[str] = ()
+    #: The method that the task's recipe names, if it names one.
+    method: str = "auto"
 
 
 RELEASE = (
@@ -65,6 +70,7 @@ TASKS = {
         ["env={id: trading, options: {hours: 24, technicals: false}}"],
         0.7,
         ["warm_start_steps=0", "scenarios_per_step=10", "group_size=6"],
+        "dagger",
     ),
     "bakery": Task(BAKERY, [], 0.9),
 }
@@ -193,7 +199,7 @@ def race(name: str, seed: int, methods: Sequence[str]) -> dict[str, tuple[float,
         "imitation": (imitation, ["warm_start_learning_rate=5e-4"]),
         "stock": (stock, [*RELEASE, *task.release]),
     }
-    results = {"default": Trial(task, seed, []).run(drillyard, LIMIT, task.target)}
+    results = {"default": Trial(task, seed, [f"method={task.method}"]).run(drillyard, LIMIT, task.target)}
     limit = PATIENCE * min(LIMIT, results["default"][0])
     for method in methods:
         results[method] = Trial(task, seed, contenders[method][1]).run(contenders[method][0], limit, task.target)

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.project import Project
+from tests.support import routing
+from tests.support.project import LEARNS, Project
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,7 +52,29 @@ def install(requirement, folder):
     return environment
 
 
-def test_the_tutorial_runs_from_a_wheel(source, tmp_path, tiny):
+SCRIPT = """
+import drillyard, routing
+
+def right(completions, colour, **_):
+    return routing.right_colour(completions, colour)
+
+result = drillyard.run(routing.recipe({base!r}), data=routing.ROWS, rewards=[right])
+print(result.promoted, result.model_uri)
+"""
+
+
+def reach_champions(environment, project, base):
+    """From a script and from the command line. It returns the command's result."""
+    options = {"env": environment | project.environment, "cwd": project.folder}
+    result = json.loads(call("drillyard", *project.run_arguments(*LEARNS), **options))
+    assert (result["promoted"], result["model_uri"]) == (True, "models:/signal/1")
+    shutil.copy(routing.__file__, project.folder)
+    (project.folder / "train.py").write_text(SCRIPT.format(base=str(base)))
+    assert call("python", "train.py", **options).split() == ["True", "models:/colours/1"]
+    return result
+
+
+def test_the_tutorial_a_recipe_and_a_script_run_from_a_wheel(source, tmp_path, tiny):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     environment = install(next(tmp_path.glob("drillyard-*.whl")), tmp_path / "venv")
     first, *rest = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
@@ -66,13 +89,12 @@ def test_the_tutorial_runs_from_a_wheel(source, tmp_path, tiny):
     printed = call("sh", "-ec", script, env=environment, cwd=recipe.parent)
     for expected in ("The reward check passed", "Refused with 3", "models:/buyer/1", "report.html"):
         assert expected in printed
+    reach_champions(environment, Project(tmp_path / "project", tiny()), tiny())
 
 
-def test_a_recipe_runs_from_a_git_url_and_its_lineage_names_the_commit(source, tmp_path, tiny):
+def test_a_recipe_and_a_script_run_from_a_git_url_and_the_lineage_names_the_commit(source, tmp_path, tiny):
     environment = install(f"git+{source.as_uri()}", tmp_path / "venv")
     project = Project(tmp_path / "project", tiny())
-    options = {"env": environment | project.environment, "cwd": project.folder}
-    result = json.loads(call("drillyard", *project.run_arguments("scenarios.heldout=8"), **options))
-    assert result["model_uri"] == "models:/signal/1"
+    result = reach_champions(environment, project, tiny())
     commit = call("git", "-C", source, "rev-parse", "HEAD")[:12]
     assert commit in project.cli("audit", result["model_uri"]).stdout

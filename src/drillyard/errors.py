@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 
 class DrillyardError(Exception):
+    """The base of Drillyard's errors. The message names the cause and a fix."""
+
     exit_code = 1
 
 
@@ -39,6 +42,8 @@ class RefusalError(DrillyardError):
     """A gate said no."""
 
     exit_code = 3
+    #: From the Python API: what the function would have returned, if it came that far.
+    result: Any = None
 
 
 @contextmanager

@@ -1,1 +1,20 @@
-"""The Python API. The package itself exports its public names."""
+"""The Python API. Its modules import libraries only inside functions, so that `import drillyard` is instant."""
+
+from drillyard.api.functions import audit, check, evaluate, load, promote, run
+from drillyard.api.model import Model
+from drillyard.api.results import AuditResult, CheckResult, EvaluationResult, PromotionResult, RunResult
+
+__all__ = [
+    "AuditResult",
+    "CheckResult",
+    "EvaluationResult",
+    "Model",
+    "PromotionResult",
+    "RunResult",
+    "audit",
+    "check",
+    "evaluate",
+    "load",
+    "promote",
+    "run",
+]

@@ -39,9 +39,12 @@ def show_comparison(comparison: "VersionComparison") -> None:
     for title, changes in (("Recipe", comparison.recipe), ("Data", comparison.data), ("Code", comparison.code)):
         _show_changes(title, changes)
     rows = [[_cell(score.key), str(score.before or ""), str(score.after or "")] for score in comparison.scores]
-    show_table("Scores, 95% intervals", ["", comparison.before, comparison.after], rows)
+    if rows:
+        show_table("Scores, 95% intervals", ["", comparison.before, comparison.after], rows)
     if comparison.paired_gain:
         show_text(f"On the same {comparison.paired_gain.n} scenarios, the second gains {comparison.paired_gain}.")
+    elif not all(name.startswith("models:") for name in (comparison.before, comparison.after)):
+        show_text("There is no paired difference, as they were not both scored, or not under the same conditions.")
     else:
         show_text(
             "They were scored under different conditions. For a paired difference, run "

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from drillyard.cli.options import AsJson, outcome
+from drillyard.api import functions as api
+from drillyard.cli.options import AsJson, outcome, reporting
 from drillyard.cli.releasing import ModelUri
-from drillyard.errors import InputError, RefusalError
 
 commands = typer.Typer()
 
@@ -30,39 +30,12 @@ def audit(
 ) -> None:
     """Verify a version's files, signatures, scores and promotion, back to its base model."""
     with outcome(as_json) as result:
-        if export and (export.is_dir() or not export.parent.is_dir()):
-            raise InputError(f"--export {export} is no file in an existing folder. Write a path such as model.zip.")
+        with reporting(result, lambda: api.audit(target, keys=keys or (), file=file, export=export)) as audited:
+            from drillyard.cli.audit_views import show_audit
 
-        from drillyard.cli.audit_views import show_audit
-        from drillyard.lineage.audit import audit
-        from drillyard.lineage.bundle import BundleSource, write_bundle
-        from drillyard.lineage.exports import Deployed, looks_deployed, origin_of
-        from drillyard.lineage.signing import configured_trust
-        from drillyard.lineage.sources import LiveSource, Source
-        from drillyard.workspace import workspace_from_environment
-
-        trust = configured_trust(keys or ())
-        deployed = Deployed.at(file) if file else None
-        source: Source
-        if target.startswith("models:"):
-            workspace = workspace_from_environment()
-            source = LiveSource(workspace, workspace.registry.resolve(target))
-        elif not file and looks_deployed(Path(target)):
-            workspace, deployed = workspace_from_environment(), Deployed.at(Path(target))
-            name, statement = origin_of(deployed, workspace.store.backend)
-            versions = [version for version in workspace.registry.versions(name) if version.statement == statement]
-            if not versions:
-                raise RefusalError(f"{target} comes from a version of {name} that the registry no longer has.")
-            source = LiveSource(workspace, versions[0])
-        else:
-            source = BundleSource(Path(target))
-        report = audit(source, trust, deployed)
-        result |= report.as_json()
-        if not as_json:
-            show_audit(report)
-        report.require_passed()
+            if not as_json:
+                show_audit(audited._audit)
         if export:
-            write_bundle(source, report.files, export)
             result["bundle"] = str(export)
 
 
@@ -96,21 +69,3 @@ def reproduce(
         if not as_json:
             show_reproduction(reproduction)
         reproduction.require_reproduced()
-
-
-@commands.command()
-def compare(before: ModelUri, after: ModelUri, as_json: AsJson = False) -> None:
-    """Show what changed in recipe, data, code and scores from one version to another."""
-    with outcome(as_json) as result:
-        from drillyard.cli.audit_views import show_comparison
-        from drillyard.lineage.differences import compare_versions
-        from drillyard.lineage.metadata import VersionMetadata
-        from drillyard.workspace import workspace_from_environment
-
-        workspace = workspace_from_environment()
-        comparison = compare_versions(
-            *(VersionMetadata.of(workspace, workspace.registry.resolve(u)) for u in (before, after))
-        )
-        result |= comparison.model_dump(mode="json")
-        if not as_json:
-            show_comparison(comparison)

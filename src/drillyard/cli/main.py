@@ -12,18 +12,31 @@ from typing import Annotated
 import typer
 
 from drillyard import __version__, certificates
-from drillyard.cli import auditing, cluster, deploying, estimating, inspecting, operating, releasing, running, tasks
+from drillyard.cli import (
+    auditing,
+    browsing,
+    cluster,
+    deploying,
+    estimating,
+    inspecting,
+    operating,
+    releasing,
+    running,
+    sweeping,
+    tasks,
+)
 from drillyard.credentials import redact
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(running.run)
 app.command()(running.check)
 app.command(context_settings={"allow_extra_args": True})(running.evaluate)
+app.command()(sweeping.sweep)
 app.command()(estimating.estimate)
 app.command("list")(inspecting.list_all)
 app.command()(inspecting.play)
 app.command()(inspecting.schema)
-for group in (tasks, releasing, deploying, auditing, cluster, operating):
+for group in (browsing, tasks, releasing, deploying, auditing, cluster, operating):
     app.add_typer(group.commands)
 
 
@@ -51,9 +64,8 @@ def main() -> None:
     try:
         app(prog_name="drillyard")
     except SystemExit as end:
-        from drillyard.envs.time_limit import leave_if_stuck
-
         sys.stdout.flush()
-        leave_if_stuck(end.code)
+        if time_limit := sys.modules.get("drillyard.envs.time_limit"):  # Without it, no code of a user's has run.
+            time_limit.leave_if_stuck(end.code)
         atexit.register(os.dup2, 2, 1)  # What users' code prints as the process ends comes after the result.
         raise

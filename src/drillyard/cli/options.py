@@ -3,20 +3,31 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from drillyard.credentials import redact
-from drillyard.errors import DrillyardError, ServiceError, blaming
+from drillyard.api.functions import named_errors
+from drillyard.cli import completion
+from drillyard.errors import DrillyardError, RefusalError
 
 if TYPE_CHECKING:
     from drillyard.context.run import Context
 
-RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file or a built-in recipe's name.")]
-Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.")]
+Result = TypeVar("Result")
+
+RecipeArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="RECIPE", help="A YAML file or a built-in recipe's name.", autocompletion=completion.recipes
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting.", autocompletion=completion.settings),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print exactly one JSON object.")]
 
 INTERRUPTED = 130
@@ -25,24 +36,22 @@ INTERRUPTED = 130
 @contextmanager
 def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
     """Yields the JSON result to fill in. Turns failures into a message and an exit code."""
-    from drillyard.envs.user_code import naming_user_code
-    from drillyard.outages import naming_full_disk
     from drillyard.progress import printable
 
     result: dict[str, Any] = {}
     failure = None
     try:
-        with _output_diverted() if as_json else nullcontext(), naming_full_disk(), naming_user_code():
+        with _output_diverted() if as_json else nullcontext(), named_errors():
             yield result
     except KeyboardInterrupt:
         failure = DrillyardError("Interrupted. The same command resumes.")
         failure.exit_code = INTERRUPTED
-    except (DrillyardError, OSError) as error:
+    except DrillyardError as error:
         if os.environ.get("DRILLYARD_DEBUG"):
             raise
-        failure = error if isinstance(error, DrillyardError) else ServiceError(f"A file or service failed: {error}")
+        failure = error
     if failure:
-        result["error"] = redact(str(failure))
+        result["error"] = str(failure)
         print(printable(result["error"]), file=sys.stderr)
     if as_json:
         print(json.dumps(result, indent=2))
@@ -65,13 +74,23 @@ def _output_diverted() -> Iterator[None]:
         os.close(kept)
 
 
+@contextmanager
+def reporting(result: dict[str, Any], call: Callable[[], Result]) -> Iterator[Result]:
+    """Yields what a function of the API returns, and adds it to the JSON. A refusal is raised after it is shown."""
+    refusal = None
+    try:
+        returned: Any = call()
+    except RefusalError as error:
+        if error.result is None:
+            raise
+        returned, refusal = error.result, error
+    result |= returned.as_json()
+    yield returned
+    if refusal:
+        raise refusal
+
+
 def open_recipe(source: str, overrides: list[str] | None, *, needs_model: bool) -> "Context":
-    from drillyard.recipe import load_recipe
+    from drillyard.api import inputs
 
-    recipe = load_recipe(source, overrides or ())
-
-    from drillyard.pipeline.resolve import resolve
-    from drillyard.workspace import workspace_from_environment
-
-    with blaming(source):
-        return resolve(recipe, workspace_from_environment(), needs_model=needs_model)
+    return inputs.open_recipe(source, overrides, needs_model=needs_model)[0]

@@ -5,17 +5,15 @@ from typing import Annotated
 
 import typer
 
-from drillyard.cli.options import AsJson, outcome
-from drillyard.credentials import redact
-from drillyard.errors import InputError, RefusalError, blaming
+from drillyard.api import functions as api
+from drillyard.cli.options import AsJson, outcome, reporting
+from drillyard.errors import InputError, blaming
 
 commands = typer.Typer()
 
 ModelUri = Annotated[str, typer.Argument(metavar="MODEL_URI", help="models:/NAME/VERSION or models:/NAME@ALIAS")]
 ModelName = Annotated[str, typer.Argument(metavar="NAME", help="A registered model's name.")]
 Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the history.")]
-
-MAX_REASON_CHARACTERS = 2000
 
 
 @commands.command()
@@ -26,25 +24,13 @@ def promote(
     as_json: AsJson = False,
 ) -> None:
     """Make a version the champion, if its held-out scores show that it is better."""
-    with outcome(as_json) as result:
-        reason = _recordable(reason)
-        if force != bool(reason):
-            raise InputError('--force and --reason go together: --force --reason "why the gate should not decide".')
-
+    with (
+        outcome(as_json) as result,
+        reporting(result, lambda: api.promote(model_uri, force=force, reason=reason)) as done,
+    ):
         from drillyard.cli.tables import show_decision
-        from drillyard.cluster.webhook import notify_move
-        from drillyard.pipeline.review import promote_version
-        from drillyard.promotion.manual import force_version
-        from drillyard.workspace import workspace_from_environment
 
-        workspace = workspace_from_environment()
-        decision = force_version(workspace, model_uri, reason) if reason else promote_version(workspace, model_uri)
-        result |= decision.as_json()
-        show_decision(decision)
-        if decision.promoted:
-            notify_move("promoted", "force" if force else "promote", decision.model_uri, decision.reasons)
-        if not decision.promoted and decision.champion_uri != decision.model_uri:
-            raise RefusalError(f"The gate declined {decision.model_uri}.")
+        show_decision(done._decision)
 
 
 @commands.command()
@@ -56,7 +42,7 @@ def rollback(
 ) -> None:
     """Restore the previous champion."""
     with outcome(as_json) as result:
-        reason = _recordable(reason)
+        reason = api.recordable(reason)
 
         from drillyard.cli.tables import show_text
         from drillyard.cluster.deploy import rolled_back
@@ -152,12 +138,6 @@ def clean(
         result |= {"dry_run": dry_run, "bytes": total, "removed": [removal.model_dump() for removal in removals]}
         if not as_json:
             show_removals(removals, dry_run=dry_run)
-
-
-def _recordable(reason: str | None) -> str | None:
-    if len(reason or "") > MAX_REASON_CHARACTERS:
-        raise InputError(f"--reason is longer than the limit of {MAX_REASON_CHARACTERS} characters. Shorten it.")
-    return redact((reason or "").encode(errors="replace").decode().strip()) or None
 
 
 def _moment(text: str) -> datetime:

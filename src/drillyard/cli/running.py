@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome
+from drillyard.api import functions as api
+from drillyard.cli.options import AsJson, Overrides, RecipeArgument, open_recipe, outcome, reporting
 from drillyard.credentials import concealed
 from drillyard.errors import DrillyardError
 from drillyard.records.steps import Step
@@ -23,20 +24,15 @@ def run(
         if dry_run:
             result |= _dry_run(recipe, overrides, as_json)
             return
-        context = open_recipe(recipe, overrides, needs_model=Step.TRAIN in until.and_earlier())
+        run_and_show(result, recipe, overrides or [], until)
 
-        from drillyard.cli.tables import show_run
-        from drillyard.pipeline.local import run_pipeline
 
-        finished = run_pipeline(context, until)
-        result |= finished.as_json()
-        if finished.refusal:
-            raise finished.refusal
-        show_run(finished)
-        if (decision := finished.decision) and decision.promoted:
-            from drillyard.cluster.webhook import notify_move
+def run_and_show(result: dict[str, Any], recipe: str, overrides: list[str], until: Step) -> None:
+    from drillyard.cli.tables import show_run
 
-            notify_move("promoted", "promote", decision.model_uri, decision.reasons)
+    with reporting(result, lambda: api.run(recipe, overrides=overrides, until=until.value)) as finished:
+        if not finished._outcome.refusal:
+            show_run(finished._outcome)
 
 
 def _dry_run(source: str, overrides: list[str] | None, as_json: bool) -> dict[str, Any]:
@@ -68,19 +64,10 @@ def _dry_run(source: str, overrides: list[str] | None, as_json: bool) -> dict[st
 
 def check(recipe: RecipeArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Draw scenarios and try the reward with scripted policies. Needs no model."""
-    with outcome(as_json) as result:
-        context = open_recipe(recipe, overrides, needs_model=False)
-
+    with outcome(as_json) as result, reporting(result, lambda: api.check(recipe, overrides=overrides or ())) as checked:
         from drillyard.cli.check_views import show_check
-        from drillyard.pipeline.check import check
-        from drillyard.pipeline.scenarios import scenarios
-        from drillyard.store.results import read_report
 
-        with context.store.leases.held():
-            report = read_report(context.store, check(context, scenarios(context)))
-        result |= {"passed": report.passed, **report.model_dump(mode="json", exclude={"format"})}
-        show_check(report)
-        report.require_passed()
+        show_check(checked._report)
 
 
 def evaluate(
@@ -95,19 +82,9 @@ def evaluate(
 ) -> None:
     """Score policies on the held-out scenarios; the first is compared with the rest."""
     with outcome(as_json) as result:
-        names = list(dict.fromkeys([*policies, *command.args]))
-        context = open_recipe(recipe, overrides, needs_model="base" in names)
-
         from drillyard.cli.tables import show_lines, show_scores
-        from drillyard.pipeline.evaluate import evaluate_players
-        from drillyard.pipeline.policies import find_player
-        from drillyard.pipeline.scenarios import scenarios
-        from drillyard.store.results import read_scoreboard
 
-        with context.store.leases.held():
-            players = [find_player(context, name) for name in names]
-            manifest = evaluate_players(context, scenarios(context), players)
-        board, files = read_scoreboard(context.store, manifest), context.store.backend.locate(manifest.folder)
-        result |= board.as_json() | {"files": files}
-        show_scores(board, list(board.heldout))
-        show_lines({"CSV and JSON": files})
+        scored = api.evaluate(recipe, [*policies, *command.args], overrides=overrides or ())
+        result |= scored.as_json()
+        show_scores(scored._board, list(scored.scores))
+        show_lines({"CSV and JSON": scored.files})

@@ -71,14 +71,10 @@ def show_scores(board: "Scoreboard", names: Sequence[str]) -> None:
 
 
 def show_decision(decision: "Decision") -> None:
-    if decision.promoted:
-        show_text(f"Promoted: {decision.model_uri} is the champion.")
-    elif decision.awaits_approval:
-        show_text(f"Waiting for approval: {decision.model_uri} has passed the gate.")
-    elif decision.champion_uri != decision.model_uri:
-        show_text(f"Not promoted: {decision.champion_uri or 'nobody'} is the champion.")
+    show_text(decision.verdict)
     for reason in decision.reasons:
-        show_text(f"  {reason}")
+        if reason != decision.verdict:
+            show_text(f"  {reason}")
 
 
 def show_run(result: "RunOutcome") -> None:
@@ -100,6 +96,8 @@ def show_run(result: "RunOutcome") -> None:
     lines["Results"] = store.backend.locate(last.manifest.folder)
     if result.report:
         lines["Report"] = result.report
+    if Step.TRAIN in result.steps:
+        lines["Its answers"] = f"drillyard show {result.run.id[:8]}"
     lines["MLflow run"] = result.run.id
     lines["Open MLflow"] = result.run.context.workspace.registry.connection.how_to_open
     show_text("")

@@ -13,15 +13,18 @@ from drillyard.envs.protocol import (
     Turn,
     Verdict,
 )
+from drillyard.envs.simulator import Game, Simulator
 
 __all__ = [
     "Environment",
     "Episode",
+    "Game",
     "Message",
     "Outcome",
     "Scenario",
     "Script",
     "Scripts",
+    "Simulator",
     "Span",
     "Tool",
     "Turn",

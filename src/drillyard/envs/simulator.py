@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import lru_cache
 from random import Random
 from typing import Any, ClassVar, Self
@@ -12,57 +13,64 @@ CACHED_WORLDS = 1024
 
 
 class Game(ABC):
-    """A simulator's state, seen from the agent's seat."""
+    """A simulator's state, seen from the agent's seat. The same seed and actions must always lead to the same state."""
 
     @property
     @abstractmethod
-    def steps(self) -> int: ...
+    def steps(self) -> int:
+        """The most steps that the game lasts."""
 
     @property
     @abstractmethod
-    def now(self) -> int: ...
+    def now(self) -> int:
+        """The number of steps that have passed."""
 
     @property
     def over(self) -> bool:
         return self.now >= self.steps
 
     @abstractmethod
-    def turn(self) -> Turn: ...
+    def turn(self) -> Turn:
+        """What the agent is asked now."""
 
     @abstractmethod
-    def play(self, text: str) -> Verdict: ...
+    def play(self, text: str) -> Verdict:
+        """Take any text. An invalid action is penalised, and the world moves on."""
 
     @abstractmethod
     def idle(self) -> None:
         """Let one step pass with no action and no penalty."""
 
     @abstractmethod
+    def earned(self) -> Mapping[str, float]:
+        """Reward parts since the first step."""
+
     def play_on(self) -> None:
-        """Play one scripted step of the lookahead."""
+        """Play one scripted step of the lookahead. By default, nothing is done in it."""
+        self.idle()
 
     def forfeit(self) -> bool:
         """End the game at a cost, or decline with False."""
         return False
 
-    @abstractmethod
-    def fork(self) -> Self: ...
+    def fork(self) -> Self:
+        """A copy that shares nothing that changes, random numbers included."""
+        return deepcopy(self)
 
-    @abstractmethod
-    def earned(self) -> Mapping[str, float]:
-        """Reward parts since the first step."""
+    def metrics(self) -> Mapping[str, float]:
+        """Figures about a game that is over. They are reported, and are no part of the reward."""
+        return {}
 
-    @abstractmethod
-    def metrics(self) -> Mapping[str, float]: ...
-
-    @abstractmethod
-    def render(self) -> str: ...
+    def render(self) -> str:
+        """A picture of the state for a terminal."""
+        return ""
 
 
 class Simulator(Environment):
     """An environment that values a part of an episode by what follows from it, against having done nothing in it."""
 
     #: Steps played on after the horizon, to see what the agent's moves lead to.
-    lookahead: ClassVar[int]
+    lookahead: ClassVar[int] = 0
 
     def __init__(self, options: Any = None) -> None:
         super().__init__(options)
@@ -71,15 +79,22 @@ class Simulator(Environment):
         self._valued = lru_cache(8 * CACHED_WORLDS)(self._value)
 
     @abstractmethod
-    def game(self, seed: int, difficulty: str) -> Game: ...
+    def game(self, seed: int, difficulty: str) -> Game:
+        """A fresh game."""
 
     def seed(self, episode: str) -> int:
         return int(episode)
 
     def prefix(self, game: Game, horizon: int, rng: Random) -> list[str]:
         """Actions that lead from the start of a fresh game to somewhere in its middle."""
-        steps = rng.randrange(max(1, game.steps - self.lookahead - horizon))
-        return [self.wander(game, rng) for _ in range(steps)]
+        scripts, actions = self.scripts(), list[str]()
+        steps = rng.randrange(max(1, game.steps - self.lookahead - horizon)) if scripts.expert or scripts.legal else 0
+        for _ in range(steps):
+            text = self.wander(game, rng)
+            if game.over:  # A scenario needs a turn to play.
+                break
+            actions.append(text)
+        return actions
 
     def wander(self, game: Game, rng: Random) -> str:
         """Play one action. Mixed play visits the states of a learner as well as those of an expert."""
@@ -114,7 +129,7 @@ class Simulator(Environment):
         for _ in range(self.lookahead):
             if not game.over:
                 game.play_on()
-        return game.earned()
+        return dict(game.earned())
 
 
 _Origin = tuple[int, str, tuple[str, ...]]

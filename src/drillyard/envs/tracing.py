@@ -15,10 +15,8 @@ from typing import Any
 
 MAX_FILES = 10_000
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
-_OF_THE_SYSTEM = (
-    *("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/var/run/", "/usr/lib/", "/usr/share/"),
-    *(_OURS, f"{sysconfig.get_path('stdlib')}{os.sep}", f"{Path.home()}{os.sep}."),
-)
+_OF_LIBRARIES = (_OURS, f"{sysconfig.get_path('stdlib')}{os.sep}", "/usr/lib/")
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/var/run/", "/usr/share/", f"{Path.home()}{os.sep}.")
 
 
 class Trace:
@@ -90,12 +88,21 @@ class Trace:
         return False
 
     def _is_outside(self, path: Path) -> bool:
-        library = "site-packages" in path.parts or "dist-packages" in path.parts or str(path).startswith(_OF_THE_SYSTEM)
+        library = is_library(path) or str(path).startswith(_OF_THE_SYSTEM)
         # Hidden files hold credentials, which change without changing a reward.
         return not (library or path.name.startswith(".") or self.is_users(str(path))) and path.is_file()
 
 
 TRACE = Trace()
+
+
+def is_library(path: Path) -> bool:
+    return "site-packages" in path.parts or "dist-packages" in path.parts or str(path).startswith(_OF_LIBRARIES)
+
+
+def file_of(module: object) -> str:
+    # Asking a lazy module for the attribute would import all that it offers.
+    return str(getattr(module, "__dict__", {}).get("__file__"))
 
 
 def source_files(module: Path) -> list[Path]:

@@ -18,7 +18,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from drillyard.credentials import redact
-from drillyard.envs.tracing import TRACE, source_files
+from drillyard.envs.tracing import TRACE, file_of, source_files
 from drillyard.errors import DrillyardError, InputError, ServiceError, suggest
 from drillyard.outages import is_outage
 from drillyard.seeds import derive_seed
@@ -94,7 +94,7 @@ def forget_user_code() -> None:
     """Makes the next import run users' code afresh. What it read when it was last imported may have changed."""
     outside = {str(Path(name).absolute()) for name in TRACE.outside_files()}
     for name, module in list(sys.modules.items()):
-        if (file := _file_of(module)) in outside or TRACE.is_users(file):
+        if (file := file_of(module)) in outside or TRACE.is_users(file):
             del sys.modules[name]
     for folder in list(_importable):
         _forget(folder)
@@ -171,13 +171,8 @@ def _forget(folder: Path) -> None:
     sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
     for name, module in list(sys.modules.items()):
         top = str(folder / name.partition(".")[0])
-        if _file_of(module).startswith((f"{top}.", f"{top}{os.sep}")):
+        if file_of(module).startswith((f"{top}.", f"{top}{os.sep}")):
             del sys.modules[name]
-
-
-def _file_of(module: object) -> str:
-    # Asking a lazy module for the attribute would import all that it offers.
-    return str(getattr(module, "__dict__", {}).get("__file__"))
 
 
 def _finder(folder: str) -> FileFinder:

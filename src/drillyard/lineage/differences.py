@@ -1,16 +1,30 @@
-"""What changed between two versions, or between a recorded run and this machine."""
+"""What changed between two versions or runs, or between a recorded run and this machine."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
-from drillyard.lineage.metadata import VersionMetadata
+from drillyard.lineage.verifier import Stored
 from drillyard.recipe.section import dotted
 from drillyard.records.provenance import Provenance
 from drillyard.records.scenarios import HELDOUT
-from drillyard.records.scores import PLAYED, SCORES, AllPlays, Scoreboard, is_headline
+from drillyard.records.scores import MERGED, PLAYED, SCORES, TRAINED, AllPlays, Scoreboard, is_headline
 from drillyard.stats.intervals import Interval, paired_difference
+
+
+class Compared(Protocol):
+    """A version, or a run, which may lack the later steps."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def steps(self) -> dict[str, Provenance]: ...
+
+    def load(self, record: type[Stored], step: str, name: str) -> Stored: ...
+
+    def scenarios(self, name: str) -> dict[str, str]: ...
 
 
 class Change(BaseModel):
@@ -41,16 +55,18 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[Change]
     return [Change(key=k, before=left.get(k), after=right.get(k)) for k in left | right if left.get(k) != right.get(k)]
 
 
-def compare_versions(before: VersionMetadata, after: VersionMetadata) -> VersionComparison:
+def compare_versions(before: Compared, after: Compared) -> VersionComparison:
     left, right = _scores(before), _scores(after)
     gain = None
-    if _conditions(before) == _conditions(after):
-        plays = [one.load(AllPlays, "publish", PLAYED).heldout["merged"].returns for one in (after, before)]
+    if left and right and _conditions(before) == _conditions(after):
+        plays = [
+            one.load(AllPlays, _scored(one)[0], PLAYED).heldout[_scored(one)[1]].returns for one in (after, before)
+        ]
         gain = paired_difference(plays[0], plays[1])
     return VersionComparison(
-        before=before.version.uri,
-        after=after.version.uri,
-        recipe=changes(before.steps["train"].recipe or {}, after.steps["train"].recipe or {}),
+        before=before.name,
+        after=after.name,
+        recipe=changes(_training(before).recipe or {}, _training(after).recipe or {}),
         data=changes(_data(before), _data(after)),
         code=changes(_code(before), _code(after)),
         scores=[ScoreChange(key=key, before=left.get(key), after=right.get(key)) for key in left | right],
@@ -64,8 +80,17 @@ def recorded_tools(train: Provenance) -> dict[str, Any]:
     return train.toolchain.model_dump() | {"machine": machine.model_dump()}
 
 
-def _data(metadata: VersionMetadata) -> dict[str, Any]:
-    train, sets = metadata.steps["train"], metadata.steps["scenarios"].result
+def _training(metadata: Compared) -> Provenance:
+    return metadata.steps.get("train") or metadata.steps["scenarios"]
+
+
+def _scored(metadata: Compared) -> tuple[str, str]:
+    """The step whose scores count, and the model's name in them."""
+    return ("publish", MERGED) if "publish" in metadata.steps else ("evaluate", TRAINED)
+
+
+def _data(metadata: Compared) -> dict[str, Any]:
+    train, sets = _training(metadata), metadata.steps["scenarios"].result
     described = {
         name.removesuffix(".parquet"): f"{len(metadata.scenarios(name))} scenarios, {entry.sha256[:12]}"
         for name, entry in sets.files.items()
@@ -77,24 +102,27 @@ def _data(metadata: VersionMetadata) -> dict[str, Any]:
     }
 
 
-def _code(metadata: VersionMetadata) -> dict[str, Any]:
+def _code(metadata: Compared) -> dict[str, Any]:
     scenarios = metadata.steps["scenarios"]
     own = {name: entry.sha256 for manifest in scenarios.inputs for name, entry in manifest.files.items()}
-    return recorded_tools(metadata.steps["train"]) | {"environment": scenarios.source | own}
+    return recorded_tools(_training(metadata)) | {"environment": scenarios.source | own}
 
 
-def _scores(metadata: VersionMetadata) -> dict[str, Interval]:
-    board = metadata.load(Scoreboard, "publish", SCORES)
+def _scores(metadata: Compared) -> dict[str, Interval]:
+    if (step := _scored(metadata)[0]) not in metadata.steps:
+        return {}
+    board = metadata.load(Scoreboard, step, SCORES)
     merged = board.heldout[board.subject]
     scores: dict[str, Interval] = {f"held-out {n}": score for n, score in board.heldout.items() if is_headline(n)}
     for groups in (merged.by_difficulty, merged.by_role):
-        scores |= {f"held-out merged, {name}": score for name, score in groups.items() if len(groups) > 1}
+        scores |= {f"held-out {board.subject}, {name}": score for name, score in groups.items() if len(groups) > 1}
     if whole := board.episodes.get(board.subject):
         scores |= {f"whole-episode {name}": score for name, score in {"return": whole, **whole.metrics}.items()}
     return scores
 
 
-def _conditions(metadata: VersionMetadata) -> list[Any]:
-    publish = metadata.steps["publish"].result
-    player = {key: value for key, value in dict(publish.inputs["players"])["merged"].items() if key != "weights"}
-    return [publish.inputs["env"], metadata.steps["scenarios"].result.digest_under(HELDOUT), player]
+def _conditions(metadata: Compared) -> list[Any]:
+    step, subject = _scored(metadata)
+    inputs = metadata.steps[step].result.inputs
+    player = {key: value for key, value in dict(inputs["players"])[subject].items() if key != "weights"}
+    return [inputs["env"], metadata.steps["scenarios"].result.digest_under(HELDOUT), player]

@@ -34,6 +34,10 @@ class VersionMetadata:
             steps = {name: verifier.linked(head, name) for name in head.follows if name != PARENT}
         return cls(version, steps | {"register": head}, verifier)
 
+    @property
+    def name(self) -> str:
+        return self.version.uri
+
     def load(self, record: type[Stored], step: str, name: str) -> Stored:
         with _intact(self._verifier):
             return self._verifier.load(record, self.steps[step].result, name)

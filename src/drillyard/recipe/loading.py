@@ -24,8 +24,18 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
 
     Paths in the file are relative to it; paths in `KEY=VALUE` overrides, to the working directory.
     """
+    return build_recipe(read_settings(source), overrides, source)
+
+
+def read_settings(source: str) -> dict[str, Any]:
+    """A recipe's settings as they are written, but with absolute paths."""
     data = _read(source)
     _expand_evaluations(data, _locate(source).parent)
+    return data
+
+
+def build_recipe(data: dict[str, Any], overrides: Sequence[str], source: str) -> Recipe:
+    """Completes and validates settings. Errors name the `source`."""
     for override in overrides:
         _apply(data, override)
     _anchor_paths(data, Path.cwd())
@@ -88,15 +98,20 @@ def _apply(data: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set {override}: write it as KEY=VALUE, for example --set train.steps=50.")
-    *sections, name = key.strip().split(".")
+    value = parse_yaml(text.encode(errors="replace"), f"--set {key}", key.strip().rpartition(".")[2])
+    set_key(data, key.strip(), value, f"--set {override}")
+
+
+def set_key(data: dict[str, Any], key: str, value: Any, source: str) -> None:
+    *sections, name = key.split(".")
     for section in sections:
         inner = data.get(section) or {}
         if not isinstance(inner, dict):
-            raise InputError(f"--set {override}: {section} is a single value and has no keys under it.")
+            raise InputError(f"{source}: {section} is a single value and has no keys under it.")
         # A copy, since YAML aliases can make two sections one object.
         data[section] = dict(inner)
         data = data[section]
-    data[name] = parse_yaml(text.encode(errors="replace"), f"--set {key}", name)
+    data[name] = value
 
 
 def _anchor_paths(data: dict[str, Any], folder: Path) -> None:

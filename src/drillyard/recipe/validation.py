@@ -4,6 +4,7 @@ import reprlib
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from drillyard.credentials import concealed
@@ -40,17 +41,18 @@ def _describe(model: type[BaseModel], problem: ErrorDetails, prefix: tuple[str, 
 def _nearest_key(model: type[BaseModel], path: list[str]) -> str:
     *section, name = path
     section = [part for part in section if not part.isdigit()]  # A place in a list is no key.
-    keys = _keys(model)
+    keys = [key.split(".") for key in setting_fields(model)]
     if elsewhere := [".".join(key) for key in keys if key[-1] == name]:
         return f"Did you mean {' or '.join(elsewhere)}?"
     return suggest(name, [key[-1] for key in keys if key[:-1] == section])
 
 
-def _keys(model: type[BaseModel]) -> list[list[str]]:
-    keys = []
+def setting_fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Every section and setting, by the key that `--set` takes."""
+    fields = {}
     for name, field in model.model_fields.items():
-        keys.append([name])
+        fields[name] = field
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += [[name, *key] for key in _keys(kind)]
-    return keys
+                fields |= {f"{name}.{key}": inner for key, inner in setting_fields(kind).items()}
+    return fields

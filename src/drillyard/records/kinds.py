@@ -14,7 +14,6 @@ class Kind(StrEnum):
     WARM_START = "warm-start"
     CHECKPOINTS = "checkpoints"
     ROLLOUTS = "rollouts"
-    TRIAL = "trial"
     TRAIN = "train"
     VERDICTS = "verdicts"
     PLAYS = "plays"

@@ -78,6 +78,10 @@ class StepRecord(Record):
     metrics: dict[str, float | None] = {}
 
 
+#: `run-names/RECIPE/N.json` exists once a run has been named RECIPE-N.
+RUN_NAMES = "run-names"
+
+
 def run_folder(run_id: str) -> str:
     return f"runs/{run_id}"
 

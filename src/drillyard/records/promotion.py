@@ -86,6 +86,16 @@ class Decision(Record):
     #: What the move will record as its anchors, if a person approves.
     anchors: dict[str, int] = {}
 
+    @property
+    def verdict(self) -> str:
+        if self.promoted:
+            return f"Promoted: {self.model_uri} is the champion."
+        if self.awaits_approval:
+            return f"Waiting for approval: {self.model_uri} has passed the gate."
+        if self.champion_uri == self.model_uri:
+            return f"{self.model_uri} is the champion already."
+        return f"Not promoted: {self.champion_uri or 'nobody'} is the champion."
+
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"format", "evidence", "anchors"})
 

@@ -45,7 +45,9 @@ def evaluated_episodes(store: Store, run_id: str) -> list[Transcript]:
     return episodes_in(store, [scored, evidence] if scored and evidence else [scored] if scored else [])
 
 
-def episodes_in(store: Store, results: Sequence[Manifest], subject: str | None = None) -> list[Transcript]:
+def episodes_in(
+    store: Store, results: Sequence[Manifest], subject: str | None = None, rivals: Sequence[str] = _RIVALS
+) -> list[Transcript]:
     """The episodes of an evaluation, and of the gate's evidence if that follows it."""
     rows = {(row["set"], row["policy"], row["scenario"]): row for result in results for row in _rows(store, result)}
     episodes = _judged(rows.values())
@@ -53,8 +55,8 @@ def episodes_in(store: Store, results: Sequence[Manifest], subject: str | None =
     subject = subject or candidate_of(episodes)
 
     def rival(one: Transcript) -> Transcript | None:
-        rivals = (found.get((one.set, name, one.scenario)) for name in _RIVALS if name != subject)
-        return next(filter(None, rivals), None)
+        played = (found.get((one.set, name, one.scenario)) for name in rivals if name != subject)
+        return next(filter(None, played), None)
 
     return [replace(one, rival=rival(one)) if one.policy == subject else one for one in episodes]
 

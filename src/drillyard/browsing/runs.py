@@ -1,0 +1,116 @@
+"""Finding a run by its name, and saying in a line what each run was."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from drillyard.errors import InputError
+from drillyard.lineage.differences import changes
+from drillyard.recipe.task_files import relocated
+from drillyard.records.plan import Plan, StepRecord, run_key
+from drillyard.records.promotion import DECISION, Decision
+from drillyard.records.scores import MERGED, TRAINED
+from drillyard.records.steps import Step
+from drillyard.store import Store
+from drillyard.store.transcripts import training_steps
+from drillyard.workspace import Workspace
+
+if TYPE_CHECKING:
+    from drillyard.registry.runs import TrackedRun
+
+_SHORTEST_ID = 6
+
+
+class RunSummary(BaseModel):
+    name: str
+    run_id: str
+    recipe: str
+    started: str
+    state: str
+    #: The model's mean on the held-out scenarios.
+    score: float | None
+    model_uri: str | None
+    #: The settings in which it differs from the recipe's run before it. `files` stands for the task's own.
+    changed: dict[str, Any]
+
+
+def list_runs(workspace: Workspace, recipe: str | None, limit: int) -> list[RunSummary]:
+    """The latest runs, the newest first."""
+    runs, store = list(islice(_runs(workspace, recipe), limit + 1)), workspace.store
+    plans = {run.id: store.read(Plan, run_key(run.id, "plan")) for run in runs}
+    summaries = []
+    for index, run in enumerate(runs[:limit]):
+        before = next((plans[one.id] for one in runs[index + 1 :] if one.experiment == run.experiment), None)
+        records = {step: record for step in Step if (record := store.read(StepRecord, run_key(run.id, step)))}
+        summaries.append(
+            RunSummary(
+                name=run.name,
+                run_id=run.id,
+                recipe=run.experiment,
+                started=run.started.isoformat(),
+                state=_state(store, run, records),
+                score=run.metrics.get(f"heldout/{MERGED}/mean", run.metrics.get(f"heldout/{TRAINED}/mean")),
+                model_uri=records[Step.PUBLISH].model_uri if Step.PUBLISH in records else None,
+                changed=_changed(before, plans[run.id]),
+            )
+        )
+    return summaries
+
+
+def find_run(workspace: Workspace, wanted: str) -> tuple[str, str]:
+    """A run's id and name, from either, the start of the id, a model's URI, a recipe's name or `last`."""
+    if wanted.startswith("models:"):
+        wanted = workspace.registry.resolve(wanted).run_id
+    latest_of_recipe = None
+    for run in _runs(workspace, None):
+        if wanted in (run.name, "last") or (len(wanted) >= _SHORTEST_ID and run.id.startswith(wanted)):
+            return run.id, run.name
+        latest_of_recipe = latest_of_recipe or (run if run.experiment == wanted else None)
+    if latest_of_recipe is None:
+        raise InputError(f"There is no run {wanted!r}. `drillyard runs` lists them.")
+    return latest_of_recipe.id, latest_of_recipe.name
+
+
+def _runs(workspace: Workspace, recipe: str | None) -> Iterator["TrackedRun"]:
+    if not (workspace.tracking_uri or (workspace.home / "mlflow.db").exists()):
+        return iter(())
+    from drillyard.registry.runs import tracked_runs
+
+    return tracked_runs(workspace.registry.connection, recipe)
+
+
+def _state(store: Store, run: "TrackedRun", records: dict[Step, StepRecord]) -> str:
+    from drillyard.registry.runs import TRIAL_TAG
+
+    coming = next((step for step in Step if step not in records), Step.PROMOTE)
+    if run.status == "FINISHED":
+        if Step.PROMOTE not in records:
+            return f"ended after {list(records)[-1]}" if records else "ended"
+        decision = store.load(Decision, records[Step.PROMOTE].manifest, DECISION)
+        if decision.champion_uri == decision.model_uri:
+            return "promoted" if decision.promoted else "champion already"
+        return "awaits approval" if decision.awaits_approval else "not promoted"
+    if run.status == "KILLED" and run.tags.get(TRIAL_TAG):
+        return run.tags[TRIAL_TAG]
+    if run.status == "FAILED" and run.metrics.get("check/passed") == 0:
+        return "refused by the check"
+    steps = training_steps(store, run.id) if coming is Step.TRAIN else []
+    word = {"FAILED": "failed in", "KILLED": "interrupted in"}.get(run.status, "running")
+    return f"{word} {coming}" + (f", step {steps[-1]}" if steps else "")
+
+
+def _changed(before: Plan | None, after: Plan | None) -> dict[str, Any]:
+    if not (before and after):
+        return {}
+
+    def settings(plan: Plan) -> dict[str, Any]:
+        env = relocated(plan.recipe.env, Path()).model_dump(mode="json")
+        return plan.recipe.model_dump(mode="json") | {"env": env}
+
+    changed = {change.key: change.after for change in changes(settings(before), settings(after))}
+    files = [plan.user_code.files if plan.user_code else {} for plan in (before, after)]
+    edited = [Path(name).name for name, entry in files[1].items() if files[0].get(name) != entry]
+    return changed | ({"files": edited} if edited else {})
