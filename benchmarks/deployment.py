@@ -91,7 +91,7 @@ class Benchmark:
         weights = context.store.open(self.metadata.steps["train"].result, WEIGHTS)
 
         def seconds(weight: float, seed: int) -> float:
-            train = context.recipe.train.model_copy(update={"form_weight": weight, "steps": steps})
+            train = context.recipe.train.model_copy(update={"method": "grpo", "form_weight": weight, "steps": steps})
             recipe = context.recipe.model_copy(update={"train": train, "seed": seed})
             with Learner(recipe, context.start_folder, weights) as learner, TemporaryDirectory() as scratch:
                 checkpoints = Checkpoints(context.store, "benchmark", list)

@@ -43,7 +43,9 @@ def audit(
 def reproduce(
     model_uri: ModelUri,
     keys: Keys = None,
-    cluster: Annotated[bool, typer.Option("--cluster", help="Submit it to Kubeflow, in the recorded image.")] = False,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Submit it to the cluster, in the recorded image.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a version's recipe again in a clean place, and compare. This runs its stored reward code."""

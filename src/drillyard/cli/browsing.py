@@ -47,7 +47,7 @@ def show(
     regressed: Annotated[bool, typer.Option("--regressed", help="Those where the champion did better.")] = False,
     min_reward: Annotated[float | None, typer.Option(help="Those that earned at least this.")] = None,
     max_reward: Annotated[float | None, typer.Option(help="Those that earned at most this.")] = None,
-    text: Annotated[str | None, typer.Option(help="Those whose prompt or answer holds this.")] = None,
+    text: Annotated[str | None, typer.Option(help="Those whose prompt, thought or answer holds this.")] = None,
     sort: Annotated[Literal["worst", "best"] | None, typer.Option(help="Order them by their reward.")] = None,
     page: Annotated[int, typer.Option(min=1, help="Which page to show.")] = 1,
     limit: Annotated[int, typer.Option(min=1, help="How many episodes a page holds.")] = 10,

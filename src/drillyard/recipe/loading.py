@@ -144,7 +144,9 @@ def _require_consistent(recipe: Recipe) -> None:
     if trl.warmup_steps and trl.warmup_ratio:
         raise InputError("train.trl has both warmup_steps and warmup_ratio. Remove one, or set warmup_steps to 0.")
     if trl.num_train_epochs and not recipe.train.steps:
-        raise InputError("train.steps is 0, which turns GRPO off, but train.trl.num_train_epochs is set. Remove one.")
+        raise InputError(
+            "train.steps is 0, which leaves only the warm start, but train.trl.num_train_epochs is set. Remove one."
+        )
     if recipe.train.vllm and recipe.compute.sampler == "builtin":
         raise InputError("train.vllm chooses vLLM, but compute.sampler is builtin. Remove one.")
     if recipe.train.method in ("ranking", "dagger") and (setting := needs_sampling(recipe)):
