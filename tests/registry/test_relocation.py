@@ -1,4 +1,6 @@
 import shutil
+import sqlite3
+from contextlib import closing
 
 from drillyard.records.manifest import describe_folder
 from tests.support.forgery import version_folder
@@ -21,6 +23,16 @@ def test_a_copy_of_a_project_cleans_and_writes_its_own_files_only(released, tmp_
     assert version_folder(copy, copy.run(*BRIEF, until="publish")["model_uri"]).is_relative_to(copy.home)
     assert describe_folder(released.home) == before
     assert copy.ok("audit", STRONG)["passed"] and released.ok("audit", WEAK)["passed"]
+
+
+def test_a_copy_of_a_project_finds_its_logged_models_and_traces_in_its_own_home(released, tmp_path):
+    copy = copy_of(released, tmp_path)
+    model = copy.mlflow.get_logged_model(copy.workspace.registry.resolve(STRONG).logged_model)
+    assert model.artifact_location.startswith(copy.home.as_uri())
+    with closing(sqlite3.connect(copy.home / "mlflow.db")) as database:
+        rows = list(database.iterdump())
+    assert any("trace_tags" in row and copy.home.as_uri() in row for row in rows)
+    assert not [row for row in rows if released.home.as_uri() in row]
 
 
 def test_a_copied_database_outside_the_home_deletes_nothing_of_the_original(released, tmp_path):

@@ -131,8 +131,8 @@ def _chat(turns: list[Exchange]) -> dict[str, Any]:
 
 
 def _facts(turn: Exchange) -> dict[str, str]:
-    facts = {"seat": turn.seat, "answer": turn.answer, "reasoning": turn.reasoning, "why_invalid": turn.note}
-    return {name: text for name, text in facts.items() if text}
+    facts = {"seat": turn.seat, "reasoning": turn.reasoning, "why_invalid": turn.note}
+    return {name: block(text) for name, text in facts.items() if text}
 
 
 def _fit(text: str) -> str:
