@@ -3,10 +3,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from drillyard.recipe import builtin_recipes, load_recipe
 from drillyard.records.scenarios import HELDOUT, TRAIN, VALIDATION
-from drillyard.records.training import WEIGHTS
+from drillyard.records.training import METRICS_FILE, WEIGHTS
 from drillyard.rollout.records import read_lines
 from drillyard.store.results import read_scenarios
-from drillyard.training.history import METRICS_FILE
 from tests.support.project import Project
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from drillyard.cluster.recipe_bundle import RecipeBundle
 from drillyard.records.manifest import describe_folder
+from drillyard.records.training import METRICS_FILE
 from drillyard.rollout.records import read_lines
-from drillyard.training.history import METRICS_FILE
 from tests.serving.test_serve import ask, serving
 from tests.support.signal_env import answer
 from tests.support.versions import PRIVATE_KEY, Released

@@ -4,9 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from drillyard.records.training import WEIGHTS
+from drillyard.records.training import METRICS_FILE, WEIGHTS
 from drillyard.rollout.records import read_lines
-from drillyard.training.history import METRICS_FILE
 from tests.support.project import Project
 from tests.support.servers import free_port
 

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
+from drillyard.records.training import METRICS_FILE
 from drillyard.rollout.records import read_lines
 from drillyard.training import grpo
-from drillyard.training.history import METRICS_FILE
 from tests.support.project import Project
 
 OUTAGE_SECONDS = 20

@@ -7,10 +7,9 @@ from unittest import mock
 
 import pytest
 
-from drillyard.records.training import WEIGHTS
+from drillyard.records.training import METRICS_FILE, ROLLOUTS_FILE, WEIGHTS
 from drillyard.rollout.records import read_lines
 from drillyard.training.checkpoints import Checkpoints
-from drillyard.training.history import METRICS_FILE, ROLLOUTS_FILE
 from tests.support.project import BRIEF, Project
 
 SETTINGS = ("train.steps=6", "train.warm_start_steps=2", "train.trl.beta=0.1")

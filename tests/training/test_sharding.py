@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from drillyard.records.training import WEIGHTS
+from drillyard.records.training import METRICS_FILE, WEIGHTS
 from drillyard.rollout.records import read_lines
 from drillyard.training.distributed import balanced
-from drillyard.training.history import METRICS_FILE
 from tests.support.project import Project
 
 # Five free answers split three to two, and the small budget gives the processes unequal numbers of passes.

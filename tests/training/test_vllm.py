@@ -16,10 +16,9 @@ from drillyard.models.vllm_client import VllmClient
 from drillyard.models.vllm_sampler import VllmSampler
 from drillyard.models.vllm_server import Launch
 from drillyard.recipe import load_recipe
-from drillyard.records.training import SUMMARY
+from drillyard.records.training import METRICS_FILE, SUMMARY
 from drillyard.rollout.records import read_lines
 from drillyard.training.advantages import Example
-from drillyard.training.history import METRICS_FILE
 from tests.support.engines import SCHEMA, learner, prompts
 from tests.support.project import LEARNS, Project
 from tests.support.vllm import FOR_VLLM, Vllm, path_with_vllm
