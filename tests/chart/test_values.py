@@ -70,6 +70,7 @@ def test_settings_reach_each_schedule(tmp_path):
     keys = "-----BEGIN PUBLIC KEY-----\nAAAA\n-----END PUBLIC KEY-----\n"
     values = {
         "store": {"endpoint": "https://s3.example.com"},
+        "mlflow": {"registryUri": "https://registry.example.com"},
         "steps": {"environment": {"DRILLYARD_TRUSTED_KEYS": keys}, "retries": 0, "shared_memory": False},
         "schedules": {"router-nightly": None, "router-weekly": {"environment": {"A": "1"}, "image": "mine:1"}},
     }
@@ -81,6 +82,7 @@ def test_settings_reach_each_schedule(tmp_path):
         "AWS_ENDPOINT_URL": "https://s3.example.com",
         "DRILLYARD_STORE": "s3://example-models/drillyard",
         "DRILLYARD_TRUSTED_KEYS": keys,
+        "MLFLOW_REGISTRY_URI": "https://registry.example.com",
         "MLFLOW_TRACKING_URI": "http://yard-mlflow.team.svc:5000",
     }
     assert (pods.image, pods.secret, pods.image_pull_secrets) == ("mine:1", "drillyard-credentials", ("registry",))
@@ -92,7 +94,7 @@ def test_the_schema_offers_every_setting_of_the_steps():
     schema = json.loads((CHART / "values.schema.json").read_text())
     steps = set(schema["properties"]["steps"]["properties"])
     elsewhere = {"image", "image_pull_secrets", "service_account", "secret", "store", "tracking_uri", "s3_endpoint"}
-    elsewhere |= {"ca_bundle"}
+    elsewhere |= {"ca_bundle", "registry_uri"}
     assert steps == set(Pods.model_fields) - elsewhere
     assert set(schema["definitions"]["schedule"]["properties"]) == steps | {"recipe", "cron", "overrides", "image"}
 

@@ -1,5 +1,7 @@
 """What a run adds to MLflow for people to look at: its model's scores and description, and its episodes as traces."""
 
+from itertools import zip_longest
+
 from drillyard.context.run import Context
 from drillyard.records.manifest import Manifest
 from drillyard.records.plan import StepRecord, run_key
@@ -34,13 +36,10 @@ def show_episodes(context: Context) -> None:
     with extra("all of the run's traces"):
         played = evaluated_episodes(store, run_id)
         candidate = candidate_of(played)
-        own = [
-            one
-            for name in (WHOLE_EPISODES, HELDOUT_SET)
-            for one in played
-            if (one.set, one.policy) == (name, candidate)
-        ]
-        if chosen := chosen_for_traces(own):
+        own = [one for one in played if one.policy == candidate]
+        sets = [[one for one in own if one.set == name] for name in (HELDOUT_SET, WHOLE_EPISODES)]
+        # They take turns, so that neither set crowds out the other.
+        if chosen := chosen_for_traces([one for pair in zip_longest(*sets) for one in pair if one]):
             published = store.read(StepRecord, run_key(run_id, Step.PUBLISH))
             version = registry.resolve(published.model_uri) if published and published.model_uri else None
             log_traces(registry.connection, run_id, chosen, version.logged_model if version else None)

@@ -41,7 +41,7 @@ def _sample(connection: Connection, run_id: str, node: str | None, ended: Event)
         seconds = max(0.1, float(os.environ.get("MLFLOW_SYSTEM_METRICS_SAMPLING_INTERVAL") or _SECONDS))
         prefix, client = f"system/{node}/" if node else "system/", connection.client
         psutil.cpu_percent()  # Each reading covers the time since the last one in this thread.
-        monitors, began = [], None
+        monitors, began = list[Any](), None
         while not ended.wait(seconds):
             monitors = monitors or _monitors()
             values = {prefix + name: value for monitor in monitors for name, value in _read(monitor).items()}

@@ -19,7 +19,8 @@ from drillyard.registry.spans import EPISODE_TAG, TracedEpisode
 from mlflow.entities import AssessmentSource, Feedback, Span, TraceInfo, TraceLocation, TraceState
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-MAX_TRACES = 200
+#: Each costs a transaction, or a request.
+MAX_TRACES = 100
 #: What a slow server has not taken by then is left out.
 MAX_SECONDS = 30.0
 #: On the run, once all of its traces are whole.
