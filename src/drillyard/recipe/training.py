@@ -128,7 +128,7 @@ class TrainSettings(Section):
     resume_after_change: bool = False
     """Whether to go on from a checkpoint that was trained before the task's code changed. The lineage says so."""
     warm_start_steps: Whole = Field(0, ge=0, le=1_000_000)
-    """The number of supervised steps before `train.steps`. With `train.warm_start_file`, 0 means one pass over the file."""
+    """The number of supervised steps before `train.steps`. With `train.warm_start_file`, 0 means one pass."""
     warm_start_from: Literal["legal", "expert"] = "legal"
     """The script that the warm start imitates."""
     warm_start_file: str | None = Field(None, min_length=1)
