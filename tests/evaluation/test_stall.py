@@ -33,7 +33,7 @@ def steps(first=0.3, last=0.3, **metrics):
         (board(base=1.0, merged=1.0), steps(), [], "Nothing was left to learn"),
         (board(), steps(truncated_rate=0.9), [], "stalled at sampling: 90%"),
         (board(invalid=0.7), steps(), [], "answer's form: 70%"),
-        (board(start=0.8), steps(), [2.0, 0.01], "GRPO undid"),
+        (board(start=0.8), steps(), [2.0, 0.01], "Training undid"),
         (board(), steps(), [2.0, 0.2], "warm start stalled: in 2 steps its loss went from 2 to 0.2"),
         (board(), [], [2.0, 0.2], "warm start stalled"),
         (board(), steps(flat_share=0.95), [], "in 95% of the groups"),
@@ -46,10 +46,17 @@ def test_the_earliest_stage_that_stalled_is_named(scores, history, losses, verdi
     assert verdict in diagnose(scores, history, losses, TrainSettings(warm_start_from="expert"))
 
 
+@pytest.mark.parametrize(("scores", "history"), [(board(start=0.8), steps()), (board(), steps(flat_share=0.95))])
+@pytest.mark.parametrize("method", ["grpo", "ranking", "dagger"])
+def test_settings_of_sampling_are_advised_only_under_grpo(scores, history, method):
+    advice = diagnose(scores, history, [], TrainSettings(), method)
+    assert ("train.trl." in advice or "train.group_size" in advice) == (method == "grpo")
+
+
 def test_a_model_that_learnt_gets_no_diagnosis():
     assert diagnose(board(merged=0.8), steps(), [], TrainSettings()) is None
 
 
 def test_the_diagnosis_ends_the_runs_verdict(project):
     result = project.run("train.steps=1", "train.learning_rate=1e-6")
-    assert not result["promoted"] and result["reasons"][-1].startswith("GRPO stalled")
+    assert not result["promoted"] and result["reasons"][-1].startswith("Training stalled: its reward")

@@ -13,18 +13,26 @@ Steps = Sequence[Mapping[str, float]]
 MOSTLY, NEARLY_ALL = 0.5, 0.8
 
 
-def diagnose(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: TrainSettings) -> str | None:
+def diagnose(
+    board: Scoreboard, steps: Steps, losses: Sequence[float], settings: TrainSettings, method: str = "grpo"
+) -> str | None:
     """Why a run learnt nothing.
 
-    It gives None if the model beats both the base and blind play. `losses` are the warm start's.
+    It gives None if the model beats both the base and blind play. `losses` are the warm start's, and `method` is the
+    one that trained, which `settings` may have left open.
     """
     if all(gain.above(0) for name, gain in board.differences.items() if name in ("base", "blind")):
         return None
-    return next(_causes(board, steps, losses, settings))
+    return next(_causes(board, steps, losses, settings, samples=method == "grpo"))
 
 
-def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: TrainSettings) -> Iterator[str]:
-    """The possible causes of a stall. The earliest stage comes first, since later ones inherit its fault."""
+def _causes(
+    board: Scoreboard, steps: Steps, losses: Sequence[float], settings: TrainSettings, *, samples: bool
+) -> Iterator[str]:
+    """The possible causes of a stall. The earliest stage comes first, since later ones inherit its fault.
+
+    Only a method that `samples` groups of answers has a KL term, a group size and a temperature.
+    """
     scores, mean = board.heldout, {name: score.mean or 0.0 for name, score in board.heldout.items()}
     if "expert" in mean and mean["base"] >= mean["expert"] > mean.get("blind", float("-inf")):
         yield "Nothing was left to learn: the base model scores as well as the expert. Make the task harder."
@@ -39,9 +47,10 @@ def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: 
             "Give the task a schema, or raise train.warm_start_steps or train.max_new_tokens."
         )
     if steps and board.differences["start"].below(0):
+        anchor = ", or set train.trl.beta to keep the model near its start" if samples else ""
         yield (
-            f"GRPO undid what came before it: it changed the held-out return by {board.differences['start']}. "
-            "Lower train.learning_rate, or set train.trl.beta to keep the model near its start."
+            f"Training undid what came before it: it changed the held-out return by {board.differences['start']}. "
+            f"Lower train.learning_rate{anchor}."
         )
     baseline = max((name for name in ("base", "blind") if name in mean), key=mean.__getitem__)
     taught = losses and (settings.warm_start_file or settings.warm_start_from == "expert" or not steps)
@@ -57,8 +66,11 @@ def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: 
         yield "Nothing was trained, and the starting adapter is no better than its rivals. Raise train.steps."
     if (flat := fmean(step["flat_share"] for step in steps)) > NEARLY_ALL:
         yield (
-            f"GRPO stalled: in {flat:.0%} of the groups all answers scored alike, which teaches nothing. Add a warm "
-            "start from the expert, give partial credit, or raise train.group_size or train.trl.temperature."
+            f"Training stalled: in {flat:.0%} of the groups all answers scored alike, which teaches nothing. Add a "
+            "warm start from the expert, give partial credit, or raise train.group_size or train.trl.temperature."
+            if samples
+            else f"Training stalled: in {flat:.0%} of the turns all legal answers scored alike, which teaches nothing. "
+            "Make the reward depend on the answer, or give partial credit."
         )
     rewards = [step["reward"] for step in steps if "reward" in step] or [0.0]
     third = max(1, len(rewards) // 3)
@@ -66,10 +78,13 @@ def _causes(board: Scoreboard, steps: Steps, losses: Sequence[float], settings: 
     change = f"from {early.mean:.3g} to {late.mean:.3g} in {len(steps)} steps"
     if early.high is not None and late.above(early.high):
         if (late.low or 0.0) > (scores[board.subject].high or 0.0):
-            yield f"GRPO's gain, {change}, does not show on held-out scenarios. Raise scenarios.train, or vary them."
-        yield f"GRPO was still short of {baseline} play, though its reward rose {change}. Raise train.steps."
+            yield (
+                f"The training's gain, {change}, does not show on held-out scenarios. "
+                "Raise scenarios.train, or vary them."
+            )
+        yield f"Training was still short of {baseline} play, though its reward rose {change}. Raise train.steps."
     yield (
-        f"GRPO stalled: its reward went {change}, which is within the noise. Raise train.steps or "
+        f"Training stalled: its reward went {change}, which is within the noise. Raise train.steps or "
         "train.learning_rate, add a warm start from the expert, or begin with easier scenarios."
     )
 
