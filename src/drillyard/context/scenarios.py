@@ -1,4 +1,4 @@
-"""Drawing a recipe's scenarios, and reading stored ones."""
+"""Drawing a recipe's scenarios."""
 
 from drillyard.checks.lengths import Window
 from drillyard.checks.supply import Demand

@@ -16,7 +16,7 @@ from drillyard.models.files import (
 from drillyard.models.hub import hub_adapter, hub_folder
 from drillyard.models.sources import Source, find_sources
 from drillyard.recipe.settings import ModelSettings
-from drillyard.records.kinds import Kind
+from drillyard.records.kinds import Kind, holds_weights
 from drillyard.records.manifest import digest_files
 from drillyard.records.plan import PinnedBase
 from drillyard.store import Store, open_store
@@ -54,8 +54,8 @@ def pin_base(settings: ModelSettings, store: Store | None = None) -> PinnedBase:
 def base_folder(base: PinnedBase, store: Store | None = None, *, weights: bool = True) -> Path:
     """The pinned files on this machine; without `weights`, at least the tokenizer and the configuration."""
     if store and base.archive:
-        paths = [store.open(base.archive, name) for name in base.archive.files if weights or not _large(name)]
-        return min(path.parent for path in paths)
+        names = [name for name in base.archive.files if weights or not holds_weights(name)]
+        return min(store.open(base.archive, name).parent for name in names)
     if base.kind == "hub":
         return hub_folder(base.source, base.revision, weights=weights)
     base = followed(base, store.home) if store else base
@@ -87,10 +87,6 @@ def _digests(folder: Path) -> set[str]:
     entries = folder_entries(folder)
     earlier = {name: entry for name, entry in entries.items() if not PROCESSOR_FILES.fullmatch(name)}
     return {digest_files(entries), digest_files(earlier)}
-
-
-def _large(name: str) -> bool:
-    return name.endswith(".safetensors")
 
 
 def _listing_note(settings: ModelSettings, store: Store) -> str | None:

@@ -18,11 +18,10 @@ from drillyard.lineage.metadata import VersionMetadata
 from drillyard.models.base import followed
 from drillyard.models.chat import Chat
 from drillyard.models.endpoint import Endpoint, EndpointPolicy
-from drillyard.progress import progress, say
+from drillyard.progress import say
 from drillyard.records.decoding import DECODING, ServedDecoding
 from drillyard.records.export import Trial
 from drillyard.records.manifest import FileEntry
-from drillyard.records.plan import Plan, run_key
 from drillyard.records.scenarios import HELDOUT
 from drillyard.records.scores import MERGED, PLAYED, SCORES, AllPlays, Scoreboard
 from drillyard.rollout.loop import play
@@ -30,7 +29,8 @@ from drillyard.rollout.policy import Request, ScriptedPolicy
 from drillyard.rollout.trajectory import Answer
 from drillyard.serving import llama_cpp
 from drillyard.serving.modelfile import modelfile
-from drillyard.store.results import read_scenarios
+from drillyard.serving.verification import play_served
+from drillyard.store.results import read_plan, read_scenarios
 from drillyard.workspace import Workspace
 
 PRECISIONS = ("Q4_K_M", "Q5_K_M", "Q8_0")
@@ -48,8 +48,7 @@ class GgufExport:
             llama_cpp.require_program(program)
         version, store = metadata.version, workspace.store
         say(f"This runs the environment and reward code of {version.uri}, with your permissions.")
-        plan = store.read(Plan, run_key(version.run_id, "plan"))
-        assert plan is not None
+        plan = read_plan(store, version.run_id)
         assert plan.base is not None
         self._context = Context(plan.model_copy(update={"base": followed(plan.base, workspace.home)}), workspace)
         self._model, self._scratch, self._name = model, scratch, f"{version.name}-{version.number}"
@@ -115,7 +114,6 @@ class GgufExport:
             yield from [one.turn for one in played.transitions if one.turn.seat == played.scenario.seat][:1]
 
     def _try(self, precision: str, file: Path) -> bool:
-        env, seed = self._context.env, self._context.recipe.seed
         slots = min(MOST_SLOTS, 2 * MOST_CONTEXT // self._longest)
         with llama_cpp.llama_server(file, self._longest, slots) as server:
             properties = server.get("/props").json()
@@ -124,9 +122,7 @@ class GgufExport:
             self._require_template(server)
             limit = self._chat.preamble_tokens + self._decoding.max_new_tokens
             policy = _Client(Endpoint(str(server.base_url.join("/v1")), slots), limit, self._grammar, self._chat)
-            with progress(f"play {precision}", len(self._heldout)) as advance:
-                played = play(env, policy, self._heldout, seed=seed, watch=lambda _, ended: advance(ended))
-        episodes = [one.result(env.seats[one.scenario.seat]) for one in played]
+            episodes = play_served(self._context, policy, self._heldout, precision)
         self._trials.append(Trial(precision=precision, file=FileEntry.of(file), episodes=episodes))
         found = standing(episodes, self._judged)
         say(

@@ -68,7 +68,7 @@ class _Session(env_server.Environment):
     def __init__(self, offer: Offer, lock: AbstractContextManager[Any]) -> None:
         super().__init__()
         self._offer, self._lock = offer, lock
-        self._table: EpisodeRunner | None = None
+        self._runner: EpisodeRunner | None = None
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, split: Split = "train") -> Any:
         if split not in get_args(Split) or not isinstance(seed, int | None):
@@ -78,11 +78,11 @@ class _Session(env_server.Environment):
         with self._lock, naming_user_code():
             if not (drawn := self._offer.draw(split, randbits(48) if seed is None else seed)):
                 raise ValueError(f"The environment has no {split} episodes.")
-            self._table = EpisodeRunner(env, drawn[0])
-            return self._observation(self._table, Verdict(True))
+            self._runner = EpisodeRunner(env, drawn[0])
+            return self._observation(self._runner, Verdict(True))
 
     def step(self, action: DrillyardAction, timeout_s: float | None = None) -> Any:
-        runner = self._table
+        runner = self._runner
         if runner is None or runner.turn is None:
             raise ValueError("No episode is under way. Send a reset first, over the same WebSocket.")
         with self._lock, naming_user_code():
@@ -91,7 +91,7 @@ class _Session(env_server.Environment):
 
     @property
     def state(self) -> Any:
-        runner = self._table
+        runner = self._runner
         return env_server.State(
             episode_id=runner and runner.scenario.id, step_count=len(runner.transitions) if runner else 0
         )
@@ -101,8 +101,8 @@ class _Session(env_server.Environment):
         return EnvironmentMetadata(name=self._offer.name, description=about, version=self._offer.version)
 
     def close(self) -> None:
-        if runner := self._table:
-            self._table = None
+        if runner := self._runner:
+            self._runner = None
             with self._lock:
                 runner.close()
 

@@ -1,6 +1,9 @@
 """Playing a version's held-out scenarios through an endpoint that claims to serve it."""
 
+from collections.abc import Sequence
+
 from drillyard.context.run import Context
+from drillyard.envs import Scenario
 from drillyard.errors import RefusalError
 from drillyard.gate.exports import standing
 from drillyard.lineage.metadata import audited_metadata
@@ -8,7 +11,7 @@ from drillyard.lineage.signing import configured_trust
 from drillyard.models.endpoint import Endpoint, EndpointPolicy
 from drillyard.progress import progress, say
 from drillyard.records.scenarios import HELDOUT
-from drillyard.records.scores import PLAYED, AllPlays
+from drillyard.records.scores import PLAYED, AllPlays, EpisodeResult
 from drillyard.rollout.loop import play
 from drillyard.store.results import read_plan, read_scenarios
 from drillyard.workspace import Workspace
@@ -19,17 +22,23 @@ def verify_endpoint(workspace: Workspace, model_uri: str, url: str) -> None:
     # Before the plan is opened, since that names code to run.
     metadata = audited_metadata(workspace, model_uri, configured_trust())
     version, store = metadata.version, workspace.store
-    context, decoding = (
-        Context(read_plan(store, version.run_id), workspace),
-        workspace.registry.served_decoding(version),
-    )
+    context = Context(read_plan(store, version.run_id), workspace)
+    decoding = workspace.registry.served_decoding(version)
     assert decoding is not None
-    heldout, env = read_scenarios(store, metadata.steps["scenarios"].result, HELDOUT), context.env
+    heldout = read_scenarios(store, metadata.steps["scenarios"].result, HELDOUT)
     policy = EndpointPolicy(Endpoint(f"{url}#{version.name}"), None, decoding.grammar)
-    with progress("play the endpoint", len(heldout)) as advance:
-        played = play(env, policy, heldout, seed=context.recipe.seed, watch=lambda _, ended: advance(ended))
-    episodes = [one.result(env.seats[one.scenario.seat]) for one in played]
+    episodes = play_served(context, policy, heldout, "the endpoint")
     found = standing(episodes, metadata.load(AllPlays, "publish", PLAYED))
     if not found.passed:
         raise RefusalError(f"The endpoint plays worse than {version.uri} did when it was judged: {found}.")
     say(f"The endpoint plays as {version.uri} did when it was judged: {found}.")
+
+
+def play_served(
+    context: Context, policy: EndpointPolicy, scenarios: Sequence[Scenario], label: str
+) -> list[EpisodeResult]:
+    """What a served model earns on these scenarios, under the seed that its version was judged with."""
+    env = context.env
+    with progress(f"play {label}", len(scenarios)) as advance:
+        played = play(env, policy, scenarios, seed=context.recipe.seed, watch=lambda _, ended: advance(ended))
+    return [one.result(env.seats[one.scenario.seat]) for one in played]

@@ -1,1 +1,1 @@
-"""Warm start, GRPO through TRL, and checkpoints."""
+"""The warm start; GRPO, ranking and DAgger through TRL; validation and checkpoints."""

@@ -1,4 +1,4 @@
-"""Supervised steps before GRPO, on scripted play or on the user's own examples."""
+"""Supervised steps before those of `train.method`, on scripted play or on the user's own examples."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
