@@ -123,10 +123,13 @@ def test_a_file_that_was_edited_after_its_import_does_not_replace_the_code_in_me
 SCRIPT = """
 import sys, urllib.parse, numpy, helper
 from drillyard.api.capture import as_module
-LABELS = {"a", "b", "c", "d", "e", "f"}
+LABELS = {"a", "b", "c", ("d", 1), ("e", 2), ("f", 3)}
+if sys.flags.hash_randomization:
+    import numpy.random
 class Weighted:
     weights = numpy.array([1, 2])
     def __call__(self, text):
+        numpy.random.seed(0)
         return int(self.weights.sum()) + helper.length(urllib.parse.quote(text)) + len(LABELS)
 print(as_module([Weighted()])[0])
 """
@@ -137,7 +140,7 @@ def test_every_process_writes_the_same_module_which_needs_no_local_file(tmp_path
     (tmp_path / "script.py").write_text(SCRIPT)
     first, second = (
         subprocess.check_output([sys.executable, tmp_path / "script.py"], env=os.environ | {"PYTHONHASHSEED": seed})
-        for seed in "12"
+        for seed in "01"
     )
     assert first == second and b"\nimport numpy\n" in first
     program = first + b"print(Weighted('a b'))"
@@ -155,3 +158,33 @@ def test_a_secret_is_not_stored(monkeypatch):
 def test_what_cannot_be_stored_is_named():
     with pytest.raises(InputError, match=r"inner cannot be stored.*lock"):
         as_module([closure(threading.Lock())])
+
+
+@functools.lru_cache(8)
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+
+def test_a_cached_function_is_stored_with_its_code():
+    [copy] = restored(lambda n: fibonacci(n))
+    assert copy(30) == 832040 and copy.__globals__["fibonacci"] is not fibonacci
+
+
+def test_the_environment_is_that_of_the_process_that_runs_the_code(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "plain-looking-but-secret")
+    environ = os.environ
+    [copy] = restored(lambda: environ)
+    assert copy() is os.environ
+
+
+def test_an_import_of_a_local_module_inside_a_function_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "local_module.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def late():
+        import local_module
+
+        return local_module
+
+    with pytest.raises(InputError, match="imports your module local_module"):
+        as_module([late])

@@ -102,6 +102,7 @@ def test_runs_compare_as_their_versions_do(project):
         (["--policy=champ"], "Did you mean champion"),
         (["--page=99"], "past the last, which is 12"),
         (["--step=1", "--regressed"], "no rival"),
+        (["--step=1", "--in=heldout"], "has no steps"),
     ],
 )
 def test_a_bad_filter_is_named(project, arguments, message):
@@ -144,4 +145,5 @@ def test_a_training_can_be_read_while_it_runs(tmp_path, tiny, monkeypatch):
     assert [one["step"] for one in seen["episodes"]] == [2] * 16
     assert "no paired difference" in project.cli("compare", "last", "signal-1").stdout
     project.cli("clean", "--older-than=0")
-    assert project.workspace.store.backend.keys("rollouts") == []
+    assert project.workspace.store.backend.keys("rollouts") == [] == shown(project)
+    assert "Clean-up has removed" in project.cli("compare", "last", "last").stderr

@@ -57,6 +57,7 @@ def test_a_sweep_that_is_interrupted_trains_no_step_twice_and_gates_only_its_win
     assert store.keys("checkpoints") == [] and store.keys("running") == []
     states = sorted(run["state"] for run in project.cli("runs", "--json").json["runs"])
     assert states == ["lost a sweep at step 3"] * 5 + ["lost a sweep at step 8"] * 2 + ["promoted"]
+    assert project.cli("show", "--json").json["run_id"] == result["run_id"]
 
     plain = Project(tmp_path / "plain", tiny())
     alone = plain.run(*FIXED, "train.learning_rate=0.01", until="train")

@@ -6,10 +6,15 @@ traceback names a line, another Python can load it, and the same code in a new p
 
 import base64
 import keyword
+import operator
+import os
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -17,7 +22,7 @@ from typing import Any
 
 import cloudpickle
 
-from drillyard.api.sources import LAZY_ANNOTATIONS, holder_of
+from drillyard.api.sources import LAZY_ANNOTATIONS, holder_of, imported_by
 from drillyard.credentials import holds_issued_key, without_secrets
 from drillyard.envs.tracing import file_of, is_library
 from drillyard.errors import InputError
@@ -47,33 +52,56 @@ _STATE = {state!r}
 '''
 
 
+_CACHED = type(lru_cache(print))
+
+
+@dataclass(frozen=True)
+class _Caching:
+    """Stands for the `lru_cache(...)` that made a cached function."""
+
+    cached: Any
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: BytesIO) -> None:
         super().__init__(file, protocol=5)
         #: By the identity of its code, each function's holder and that holder's name.
         self.holders: dict[int, tuple[str, str | None]] = {}
         self.modules: set[str] = set()
+        #: The modules that functions import as they run.
+        self.imported: set[str] = set()
         self.texts: list[str] = []
         self.lazy_annotations = False
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, str):
-            self.texts.append(value)
+        if isinstance(value, str | bytes):
+            self.texts.append(value if isinstance(value, str) else value.decode("latin-1"))
         elif isinstance(value, ModuleType | FunctionType | type):
             self.modules.add(value.__name__ if isinstance(value, ModuleType) else str(value.__module__))
-        elif type(value) in (set, frozenset) and all(isinstance(item, str) for item in value):
-            return type(value), sorted(value)  # Each process has another order.
+        elif type(value) in (set, frozenset) and len(value) > 1:
+            return type(value), sorted(value, key=repr)  # Each process has another order.
         elif isinstance(value, CodeType):
             if id(value) not in self.holders:
                 name = f"_code_{len(self.holders) + 1}"
                 self.holders[id(value)] = name, holder_of(value, name)
+                self.imported |= imported_by(value)
                 self.lazy_annotations |= bool(value.co_flags & LAZY_ANNOTATIONS)
             name, holder = self.holders[id(value)]
             return name if holder else None
         return None
 
     def reducer_override(self, value: Any) -> Any:
+        if value is os.environ:  # That of the process that runs the code, and no copy of this one's secrets.
+            return getattr, (os, "environ")
+        if isinstance(value, _CACHED) and not _is_installed(str(value.__module__)):  # It would go by its name.
+            return operator.call, (_Caching(value), value.__wrapped__)
+        if isinstance(value, _Caching):
+            return lru_cache, tuple(value.cached.cache_parameters().values())
         reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            # A package that imports its parts on demand needs no help, and which it has imported by now is chance.
+            submodules = reduced[2][1]["_cloudpickle_submodules"]
+            submodules[:] = sorted(filter(_needs_import, submodules), key=lambda module: module.__name__)
         if isinstance(value, type) and reduced is not NotImplemented and "skeleton" in reduced[0].__name__:
             # The last argument but one is a random id, by which loading would find the user's own class and change it.
             return reduced[0], (*reduced[1][:-2], None, reduced[1][-1]), *reduced[2:]
@@ -97,6 +125,12 @@ def as_module(objects: Sequence[Callable[..., Any]]) -> tuple[str, list[str]]:
             f"{', '.join(names)} holds a secret, and would be stored with the run. "
             "Read it from os.environ inside the function."
         )
+    for name in sorted(pickler.imported - sys.stdlib_module_names):
+        if (spec := find_spec(name)) and spec.has_location and not is_library(Path(str(spec.origin))):
+            raise InputError(
+                f"{', '.join(names)} imports your module {name} as it runs, and no other process would find that. "
+                "Import it outside the function, so that it is stored with the run."
+            )
     # As with a file of the user's, the imports tell which packages the results depend on.
     tops = {name.partition(".")[0] for name in pickler.modules} - {"cloudpickle", "drillyard", "__main__"}
     imports = [f"import {name}" for name in sorted(tops - sys.stdlib_module_names) if _is_installed(name)]
@@ -116,6 +150,10 @@ def _names(objects: Sequence[Any]) -> list[str]:
         name = name if name.isidentifier() and not keyword.iskeyword(name) else "reward"
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     return names
+
+
+def _needs_import(module: ModuleType) -> bool:
+    return "__getattr__" not in vars(sys.modules[module.__name__.partition(".")[0]])
 
 
 def _is_installed(name: str) -> bool:

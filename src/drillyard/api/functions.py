@@ -128,7 +128,7 @@ def evaluate(
 
         with context.store.leases.held():
             players = [find_player(context, name) for name in names]
-            return EvaluationResult(context.store, evaluate_players(context, scenarios(context), players))
+            return EvaluationResult(context.store, evaluate_players(context, scenarios(context), players), names[1:])
 
 
 def audit(

@@ -13,6 +13,7 @@ from drillyard.api.rows import rows_as_lines
 from drillyard.errors import InputError, blaming
 from drillyard.recipe import Recipe, load_recipe
 from drillyard.recipe.loading import build_recipe, read_settings, set_key
+from drillyard.recipe.task_files import task_folder
 from drillyard.recipe.yaml_text import MAX_BYTES, MAX_DEPTH
 
 if TYPE_CHECKING:
@@ -61,6 +62,11 @@ def _from_memory(source: Any, values: Mapping[str, Any], texts: Sequence[str], l
     code: list[Callable[..., Any]] = []
     settings = _plain(settings, (), code)
     recipe = build_recipe(_with_references(settings, code) if code else settings, texts, label)
+    if recipe.env.files and (folder := task_folder(recipe.env)) and folder.parent.name == INPUTS:
+        raise InputError(
+            f"{label}: env.files go with code in a file, and this task's code comes from memory. Read them into "
+            'variables before the call, and pass overrides={"env.files": []}.'
+        )
     # Of the validated recipe, which holds no credentials.
     text = yaml.safe_dump(recipe.model_dump(mode="json", exclude_unset=True), sort_keys=False).encode()
     if len(text) > MAX_BYTES:

@@ -3,12 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from drillyard.errors import InputError
+from drillyard.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from drillyard.serving.server import ChatServer
 
 Prompt = str | Sequence[Mapping[str, Any]]
+OPTIONS = frozenset(
+    {
+        "temperature",
+        "max_tokens",
+        "max_completion_tokens",
+        "response_format",
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+        "continue_final_message",
+    }
+)
 
 
 class Model:
@@ -24,7 +36,9 @@ class Model:
         return self.chat(prompt, **options)["content"] or ""
 
     def chat(self, prompt: Prompt, **options: Any) -> dict[str, Any]:
-        """The assistant's message. `options` are fields of an OpenAI chat request, such as `tools`."""
+        """The assistant's message. `options` are those fields of an OpenAI chat request that `OPTIONS` names."""
+        if unknown := sorted(options.keys() - OPTIONS):
+            raise InputError(f"{unknown[0]} is no option of this model. {suggest(unknown[0], OPTIONS)}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputError('A prompt is one text, or a list of messages such as {"role": "user", "content": "..."}.')

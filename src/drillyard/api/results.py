@@ -126,10 +126,11 @@ class CheckResult(_Result):
 class EvaluationResult(_Result):
     """What `drillyard.evaluate` returns."""
 
-    def __init__(self, store: "Store", manifest: "Manifest") -> None:
+    def __init__(self, store: "Store", manifest: "Manifest", rivals: Sequence[str]) -> None:
         from drillyard.store.results import read_scoreboard
 
         self._store, self._manifest, self._board = store, manifest, read_scoreboard(store, manifest)
+        self._rivals = rivals
         #: The folder with the scores as CSV and JSON.
         self.files: str = store.backend.locate(manifest.folder)
         self._json = self._board.as_json() | {"files": self.files}
@@ -141,7 +142,7 @@ class EvaluationResult(_Result):
         """A row for each episode of each policy. The first policy's rival is the second."""
         from drillyard.store.transcripts import episodes_in
 
-        return _frame(episodes_in(self._store, [self._manifest], self._board.subject, list(self._board.heldout)))
+        return _frame(episodes_in(self._store, [self._manifest], self._board.subject, self._rivals))
 
     def _sentences(self) -> list[str]:
         return [f"{self._board.heldout[self._board.subject].n} held-out scenarios, with 95% intervals."]

@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import dis
 import linecache
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,6 +30,12 @@ def holder_of(code: CodeType, name: str) -> str | None:
                 fitting = [holder for holder in holders if _fits(holder, code, flags, exactly=len(holders) > 1)]
                 return fitting[0] if len(fitting) == 1 else None
     return None
+
+
+def imported_by(code: CodeType) -> set[str]:
+    """The top-level modules that the code's own import statements name."""
+    steps = (step for part in _within(code) for step in dis.get_instructions(part))
+    return {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME" and step.argval}
 
 
 def _begins(node: Definition, code: CodeType) -> bool:

@@ -12,7 +12,7 @@ from drillyard.records.plan import StepRecord, run_key
 from drillyard.records.provenance import Provenance
 from drillyard.records.steps import Step
 from drillyard.store import Store
-from drillyard.store.results import read_scenarios
+from drillyard.store.results import is_removed, read_scenarios
 from drillyard.workspace import Workspace
 
 
@@ -38,6 +38,8 @@ def comparable(workspace: Workspace, wanted: str) -> Compared:
     (run_id, name), store, steps = find_run(workspace, wanted), workspace.store, {}
     for step in Step:
         if record := store.read(StepRecord, run_key(run_id, step)):
+            if is_removed(store, record.manifest):
+                raise InputError(f"Clean-up has removed the results of {name}. Run its recipe again.")
             if (provenance := intact_statement(store.backend, record.statement)) is None:
                 raise DamagedError(f"{store.backend.locate(record.statement)} is missing or has changed. Restore it.")
             steps[step.value] = provenance

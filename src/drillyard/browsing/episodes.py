@@ -48,6 +48,8 @@ def choose_episodes(store: Store, run_id: str, choice: Choice) -> list[Transcrip
     of_training = choice.step is not None or choice.set in (TRAINING, VALIDATION)
     if of_training and choice.regressed:
         raise InputError("--regressed compares evaluated answers, and a training step has no rival. Leave one out.")
+    if choice.step is not None and choice.set not in (None, EVERY, TRAINING, VALIDATION):
+        raise InputError(f"--step goes with --in {TRAINING} or {VALIDATION}, and {choice.set} has no steps.")
     episodes = [] if of_training else evaluated_episodes(store, run_id)
     set_name, policy = choice.set, choice.policy
     if episodes:
@@ -89,7 +91,7 @@ def _steps(store: Store, run_id: str, text: str | None) -> range | list[int] | N
     if text is None:
         return None
     if text == "last":
-        return training_steps(store, run_id)[-1:] or None
+        return training_steps(store, run_id)[-1:]
     first, dash, last = text.partition("-")
     if not (first.isdecimal() and (last.isdecimal() or not dash)):
         raise InputError(f"--step {text} is no step. Write a number, a range such as 10-20, or last.")

@@ -15,6 +15,7 @@ from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.scores import MERGED, TRAINED
 from drillyard.records.steps import Step
 from drillyard.store import Store
+from drillyard.store.results import is_removed
 from drillyard.store.transcripts import training_steps
 from drillyard.workspace import Workspace
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from drillyard.registry.runs import TrackedRun
 
 _SHORTEST_ID = 6
+#: So many further runs are searched for the one before a listed run.
+_LOOKED_BACK = 200
 
 
 class RunSummary(BaseModel):
@@ -39,11 +42,12 @@ class RunSummary(BaseModel):
 
 def list_runs(workspace: Workspace, recipe: str | None, limit: int) -> list[RunSummary]:
     """The latest runs, the newest first."""
-    runs, store = list(islice(_runs(workspace, recipe), limit + 1)), workspace.store
-    plans = {run.id: store.read(Plan, run_key(run.id, "plan")) for run in runs}
-    summaries = []
-    for index, run in enumerate(runs[:limit]):
-        before = next((plans[one.id] for one in runs[index + 1 :] if one.experiment == run.experiment), None)
+    store, found = workspace.store, _runs(workspace, recipe)
+    runs, summaries = list(islice(found, limit)), []
+    earlier = [*runs, *islice(found, _LOOKED_BACK)]
+    for index, run in enumerate(runs):
+        pair = [*islice((one for one in earlier[index:] if one.experiment == run.experiment), 2)]
+        plans = [store.read(Plan, run_key(one.id, "plan")) for one in pair]
         records = {step: record for step in Step if (record := store.read(StepRecord, run_key(run.id, step)))}
         summaries.append(
             RunSummary(
@@ -54,7 +58,7 @@ def list_runs(workspace: Workspace, recipe: str | None, limit: int) -> list[RunS
                 state=_state(store, run, records),
                 score=run.metrics.get(f"heldout/{MERGED}/mean", run.metrics.get(f"heldout/{TRAINED}/mean")),
                 model_uri=records[Step.PUBLISH].model_uri if Step.PUBLISH in records else None,
-                changed=_changed(before, plans[run.id]),
+                changed=_changed(*plans),
             )
         )
     return summaries
@@ -66,16 +70,19 @@ def find_run(workspace: Workspace, wanted: str) -> tuple[str, str]:
         wanted = workspace.registry.resolve(wanted).run_id
     latest_of_recipe = None
     for run in _runs(workspace, None):
-        if wanted in (run.name, "last") or (len(wanted) >= _SHORTEST_ID and run.id.startswith(wanted)):
+        has_lost = run.status == "KILLED" and run.trial.startswith("lost")
+        if wanted == run.name or (len(wanted) >= _SHORTEST_ID and run.id.startswith(wanted)):
             return run.id, run.name
-        latest_of_recipe = latest_of_recipe or (run if run.experiment == wanted else None)
+        if wanted == "last" and not has_lost:
+            return run.id, run.name
+        latest_of_recipe = latest_of_recipe or (run if run.experiment == wanted and not has_lost else None)
     if latest_of_recipe is None:
         raise InputError(f"There is no run {wanted!r}. `drillyard runs` lists them.")
     return latest_of_recipe.id, latest_of_recipe.name
 
 
 def _runs(workspace: Workspace, recipe: str | None) -> Iterator["TrackedRun"]:
-    if not (workspace.tracking_uri or (workspace.home / "mlflow.db").exists()):
+    if not (workspace.has_mlflow):
         return iter(())
     from drillyard.registry.runs import tracked_runs
 
@@ -83,18 +90,18 @@ def _runs(workspace: Workspace, recipe: str | None) -> Iterator["TrackedRun"]:
 
 
 def _state(store: Store, run: "TrackedRun", records: dict[Step, StepRecord]) -> str:
-    from drillyard.registry.runs import TRIAL_TAG
-
     coming = next((step for step in Step if step not in records), Step.PROMOTE)
     if run.status == "FINISHED":
         if Step.PROMOTE not in records:
             return f"ended after {list(records)[-1]}" if records else "ended"
-        decision = store.load(Decision, records[Step.PROMOTE].manifest, DECISION)
+        if is_removed(store, decided := records[Step.PROMOTE].manifest):
+            return "promoted" if run.metrics.get("promote/promoted") else "not promoted"
+        decision = store.load(Decision, decided, DECISION)
         if decision.champion_uri == decision.model_uri:
             return "promoted" if decision.promoted else "champion already"
         return "awaits approval" if decision.awaits_approval else "not promoted"
-    if run.status == "KILLED" and run.tags.get(TRIAL_TAG):
-        return run.tags[TRIAL_TAG]
+    if run.status == "KILLED" and run.trial:
+        return run.trial
     if run.status == "FAILED" and run.metrics.get("check/passed") == 0:
         return "refused by the check"
     steps = training_steps(store, run.id) if coming is Step.TRAIN else []
@@ -102,7 +109,7 @@ def _state(store: Store, run: "TrackedRun", records: dict[Step, StepRecord]) -> 
     return f"{word} {coming}" + (f", step {steps[-1]}" if steps else "")
 
 
-def _changed(before: Plan | None, after: Plan | None) -> dict[str, Any]:
+def _changed(after: Plan | None, before: Plan | None = None) -> dict[str, Any]:
     if not (before and after):
         return {}
 

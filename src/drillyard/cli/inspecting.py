@@ -21,14 +21,13 @@ def list_all(as_json: AsJson = False) -> None:
         from drillyard.workspace import workspace_from_environment
 
         workspace = workspace_from_environment()
-        has_registry = workspace.tracking_uri or (workspace.home / "mlflow.db").exists()
         result["environments"] = [
             {"name": name, "about": find_environment(name).__doc__} for name in builtin_environments()
         ]
         result["environments"] += [{"name": name, "about": place} for name, place in installed_environments().items()]
         recipes = [load_recipe(str(path)) for path in builtin_recipes().values()]
         result["recipes"] = [{"name": r.name, "env": r.env.id, "base": r.model.base} for r in recipes]
-        names = workspace.registry.names() if has_registry else []
+        names = workspace.registry.names() if workspace.has_mlflow else []
         result["models"] = [{"name": name, "aliases": workspace.registry.aliases(name)} for name in names]
         if not as_json:
             for title, rows in result.items():

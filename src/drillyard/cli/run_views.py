@@ -60,7 +60,11 @@ def show_episodes(run: str, shown: Sequence["Transcript"], total: int, page: int
             _show_labelled(rival.policy, f"earned {_reward(rival)}{answer}", full)
         show_text("")
     following = f" --page {page + 1} shows the next." if page < pages else ""
-    show_text(f"{run}: page {page} of {pages}, of {total} episodes.{following}" if total else f"{run}: none fits.")
+    show_text(
+        f"{run}: page {page} of {pages}, of {total} episodes.{following}"
+        if total
+        else f"{run}: no stored episode fits."
+    )
 
 
 def _show_labelled(label: str, text: str, full: bool) -> None:

@@ -21,9 +21,9 @@ class TrackedRun:
     experiment: str
     status: str
     started: datetime
-    settings: Mapping[str, str]
     metrics: Mapping[str, float]
-    tags: Mapping[str, str]
+    #: What a sweep says about it, if anything.
+    trial: str
 
 
 def tracked_runs(connection: Connection, experiment: str | None = None) -> Iterator[TrackedRun]:
@@ -46,5 +46,5 @@ def _tracked(run: Any, experiment: str) -> TrackedRun:
     info, data = run.info, run.data
     started = datetime.fromtimestamp((info.start_time or 0) // 1000, UTC)
     return TrackedRun(
-        info.run_id, info.run_name, experiment, info.status, started, data.params, data.metrics, data.tags
+        info.run_id, info.run_name, experiment, info.status, started, data.metrics, data.tags.get(TRIAL_TAG, "")
     )

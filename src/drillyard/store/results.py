@@ -50,3 +50,8 @@ def finished_step(store: Store, run_id: str, step: Step) -> StepRecord:
 
 def read_drift(store: Store, evaluate: Manifest) -> Drift | None:
     return store.load(Drift, evaluate, DRIFT) if DRIFT in evaluate.files else None
+
+
+def is_removed(store: Store, manifest: Manifest) -> bool:
+    """Whether clean-up has taken a result that a run's record still names."""
+    return not store.backend.keys(manifest.folder)

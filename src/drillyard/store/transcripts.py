@@ -29,7 +29,7 @@ from drillyard.records.transcripts import (
     unpack,
 )
 from drillyard.store import Store
-from drillyard.store.results import read_plays
+from drillyard.store.results import is_removed, read_plays
 
 Row = Mapping[str, Any]
 
@@ -68,7 +68,10 @@ def candidate_of(episodes: Iterable[Transcript]) -> str:
 
 def training_steps(store: Store, run_id: str) -> list[int]:
     """The steps whose episodes are in the store by now."""
-    return sorted({step for step, _ in _rollout_files(store, run_id).values()})
+    steps = {step for step, _ in _rollout_files(store, run_id).values()}
+    if not steps and (train := _result(store, run_id, Step.TRAIN)):
+        steps = {row["step"] for row in _lines(store, train)}
+    return sorted(steps)
 
 
 def training_episodes(store: Store, run_id: str, steps: Container[int] | None = None) -> list[Transcript]:
@@ -93,7 +96,8 @@ def _lines(store: Store, train: Manifest) -> list[dict[str, Any]]:
 
 def _rollout_files(store: Store, run_id: str) -> dict[str, tuple[int, str]]:
     """The step and the set of each file, by its key."""
-    training = _result(store, run_id, Step.TRAIN) or store.read(RunningTraining, running_training_key(run_id))
+    record = store.read(StepRecord, run_key(run_id, Step.TRAIN))
+    training = record.manifest if record else store.read(RunningTraining, running_training_key(run_id))
     keys = store.backend.keys(rollouts_folder(training.key)) if training else []
     names = {key: PurePosixPath(key).name.split(".") for key in keys}
     return {key: (int(name[0]), name[1]) for key, name in names.items() if name[0].isdigit()}
@@ -101,7 +105,7 @@ def _rollout_files(store: Store, run_id: str) -> dict[str, tuple[int, str]]:
 
 def _result(store: Store, run_id: str, step: Step) -> Manifest | None:
     record = store.read(StepRecord, run_key(run_id, step))
-    return record.manifest if record else None
+    return record.manifest if record and not is_removed(store, record.manifest) else None
 
 
 def _rows(store: Store, result: Manifest) -> Sequence[Row]:

@@ -60,13 +60,14 @@ class Trial:
                 raise
             self.scores[steps] = score
             run.tracker.log_results({"sweep/validation": score.mean, "sweep/steps": steps})
+            run.tracker.set_tags({TRIAL_TAG: f"paused by a sweep at step {steps}"})
+            run.tracker.end("KILLED")  # It stays unfinished, so the same settings find it again.
             run.context.store.leases.end(run.id)
 
     def stop(self) -> None:
-        """Ends a trial that has lost. Its run stays unfinished, so the same sweep finds it again."""
+        """Marks a trial that has lost, and frees its checkpoints."""
         if self._run and not self.error:
             self._run.tracker.set_tags({TRIAL_TAG: f"lost a sweep at step {max(self.scores)}"})
-            self._run.tracker.end("KILLED")
             Training(self._run.context, self._run.manifest(Step.SCENARIOS)).checkpoints.clear()
 
     def as_json(self) -> dict[str, Any]:
