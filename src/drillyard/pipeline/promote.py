@@ -50,4 +50,4 @@ def _stall(context: Context, earlier: Earlier) -> str | None:
     store, train = context.store, earlier[Step.TRAIN].manifest
     history, summary = read_lines(store.open(train, METRICS_FILE)), store.load(TrainingSummary, train, SUMMARY)
     board = read_scoreboard(store, earlier[Step.PUBLISH].manifest)
-    return diagnose(board, history, summary.warm_start_losses, context.recipe.train)
+    return diagnose(board, history, summary.warm_start_losses, context.recipe.train, summary.method)

@@ -19,7 +19,7 @@ from drillyard.pipeline.step import StepFunction
 from drillyard.progress import say
 from drillyard.records.base import Record
 from drillyard.records.manifest import Manifest
-from drillyard.records.plan import StepRecord, run_key
+from drillyard.records.plan import RUN_NAMES, StepRecord, run_key
 from drillyard.records.provenance import now
 from drillyard.records.steps import Step
 from drillyard.registry.parent_run import nest_under_pipeline_run
@@ -131,7 +131,7 @@ class Run:
 
 def _claim_name(store: Store, recipe: str) -> str:
     """The recipe's name with the next free number. Runs that begin together get different ones."""
-    number = len(store.backend.keys(folder := f"run-names/{recipe}")) + 1
+    number = len(store.backend.keys(folder := f"{RUN_NAMES}/{recipe}")) + 1
     while not store.backend.create(f"{folder}/{number}.json", Record().encode()):
         number += 1
     return f"{recipe}-{number}"

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from drillyard.errors import InputError
-from drillyard.metric_names import dashboard_name
+from drillyard.metric_names import dashboard_names
 
 
 class EventWriter:
@@ -22,9 +22,10 @@ class EventWriter:
         self._written = 0
 
     def report(self, steps: Sequence[Mapping[str, float]]) -> None:
+        names = dashboard_names(steps)
         for step in steps[self._written :]:
-            for key in step.keys() - {"step"}:
-                self._writer.add_scalar(dashboard_name(key), step[key], int(step["step"]))
+            for key in step.keys() & names:
+                self._writer.add_scalar(names[key], step[key], int(step["step"]))
         self._written = len(steps)
         self._writer.flush()
 
