@@ -2,14 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install servers lint quick test bench gpu-check examples image pipeline docs
+.PHONY: demo install servers browser lint quick test-setup test bench gpu-check examples image pipeline docs
 
 demo: .venv/.installed
 	$(BIN)/drillyard run logiflow-quick $(ARGS)
 
 install: .venv/.installed
 
-servers: .servers/.installed .servers/vllm/.installed .servers/oldest-mlflow .servers/apis/.installed
+# vLLM and the oldest MLflow borrow libraries from the virtual environment, though only when they run.
+servers: .servers/.installed .servers/vllm/.installed .servers/oldest-mlflow .servers/apis/.installed .venv/.dev-installed
+
+browser:
+	@command -v chromium >/dev/null && exit; \
+	[ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null || \
+		{ echo "The browser tests need chromium on PATH; on Debian, run: sudo apt-get install chromium"; exit 1; }; \
+	apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -22,8 +29,12 @@ quick: .venv/.dev-installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
 
 # Tests start many processes, each of which would compile the source again where Python writes no bytecode.
-test: lint servers
+test-setup: PIP += --no-compile
+test-setup: .venv/.compiled browser servers lint
 	$(BIN)/python -m compileall -q src tests/support
+
+test:
+	$(MAKE) --no-print-directory --jobs 3 --output-sync test-setup
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 bench: .venv/.installed
@@ -45,9 +56,11 @@ pipeline: .venv/.installed
 docs: .venv/.installed
 	$(BIN)/python docs/update.py
 
+.venv:
+	$(PYTHON) -m venv $@
+
 # PyTorch goes first, so that a build chosen for this machine stays.
-.venv/.installed: pyproject.toml constraints.txt
-	test -d .venv || $(PYTHON) -m venv .venv
+.venv/.installed: pyproject.toml constraints.txt | .venv
 	$(PIP) torch
 	$(PIP) --editable .
 	touch $@
@@ -56,23 +69,28 @@ docs: .venv/.installed
 	$(PIP) --editable '.[dev]'
 	touch $@
 
+# Unlike pip, this uses every core and leaves out the libraries' own tests. A few files are for other Pythons, and fail.
+.venv/.compiled: .venv/.dev-installed
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib/python*/site-packages 2>/dev/null || true
+	touch $@
+
 .servers/.installed: tests/servers.yaml
 	@command -v micromamba >/dev/null || { echo "The tests' servers are installed with micromamba; put it on PATH."; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.servers --file $<
 	touch $@
 
 # A real vLLM for a CPU, in an environment of its own.
-.servers/vllm/.installed: tests/install_vllm.sh tests/vllm-requirements.txt .servers/.installed | .venv/.dev-installed
+.servers/vllm/.installed: tests/install_vllm.sh tests/vllm-requirements.txt .servers/.installed | .venv
 	tests/install_vllm.sh $(@D)
 	touch $@
 
 # The oldest MLflow server that is supported. It borrows its other libraries from the virtual environment.
-.servers/oldest-mlflow: .servers/.installed | .venv/.installed
+.servers/oldest-mlflow: .servers/.installed | .venv
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ mlflow-skinny==2.20.4 sqlalchemy==2.0.59
 	touch $@
 
 # The generated models of KServe, and of each release of Kubeflow Trainer, from which tests make their schemas.
-.servers/apis/.installed: .servers/.installed | .venv/.installed
+.servers/apis/.installed: .servers/.installed | .venv
 	for package in kserve==0.21.0 $(addprefix kubeflow-trainer-api==,2.1.0 2.2.1 2.3.0); do \
 		$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target "$(@D)/$${package%==*}-$${package#*==}" $$package || exit; \
 	done
