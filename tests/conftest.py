@@ -1,7 +1,9 @@
 import gc
 import os
+import subprocess
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -35,6 +37,9 @@ def pytest_collection_modifyitems(items):
         runs_pipelines = "Project" in vars(item.module) or "Released" in vars(item.module)
         if runs_pipelines or SLOW_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("xdist_group"):
             item.add_marker("slow")
+    # Modules of quick tests go last, so that no worker is left alone with a long test at the end.
+    slow_modules = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_modules)
 
 
 def pytest_runtest_setup():
@@ -62,6 +67,14 @@ def tiny(tmp_path_factory):
         return save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **config)
 
     return folder
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Training's processes skip their imports. `test_distributed.py` starts them as users do."""
+    from tests.support.container import Forked
+
+    monkeypatch.setattr("drillyard.training.launch.subprocess", SimpleNamespace(Popen=Forked, PIPE=subprocess.PIPE))
 
 
 @pytest.fixture

@@ -14,9 +14,8 @@ pytestmark = SHARED
 
 
 def promote_in_processes(project, mode, *uris):
-    root = Path(__file__).parents[2]
     launcher = (sys.executable, "-m", "tests.support.promoters")
-    output, errors = project.spawn(mode, *uris, launcher=launcher, PYTHONPATH=f"{root / 'src'}:{root}").communicate()
+    output, errors = project.spawn(mode, *uris, launcher=launcher, forked=True).communicate()
     return json.loads(output), errors
 
 

@@ -31,8 +31,8 @@ PICK = {
 
 
 @contextmanager
-def serving(project, uri, *options, **environment):
-    with project.spawn("serve", uri, "--port=0", *options, **environment) as process:
+def serving(project, uri, *options, forked=True, **environment):
+    with project.spawn("serve", uri, "--port=0", *options, forked=forked, **environment) as process:
         try:
             found = next(filter(None, (re.search(r"at (http\S+),", line) for line in process.stderr)))
             with openai.OpenAI(
@@ -57,7 +57,9 @@ def streamed(client, digit, **options):
 @SHARED
 @pytest.mark.parametrize("sampler", ["builtin", "vllm"])
 def test_it_answers_as_judged_whole_streamed_and_with_tools(deployable, sampler):
-    with serving(deployable, CHAMPION, **({"PATH": path_with_vllm()} if sampler == "vllm" else {})) as client:
+    # With the built-in engine, it starts in a fresh interpreter, as it does for users.
+    options = {"PATH": path_with_vllm()} if sampler == "vllm" else {"forked": False}
+    with serving(deployable, CHAMPION, **options) as client:
         assert [model.id for model in client.models.list()] == ["signal"]
         with ThreadPoolExecutor(12) as clients:
             replies = list(clients.map(lambda digit: ask(client, digit), DIGITS * 4))

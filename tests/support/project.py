@@ -17,6 +17,7 @@ from drillyard.cli.main import app
 from drillyard.pipeline.resolve import resolve
 from drillyard.recipe import load_recipe
 from drillyard.workspace import Workspace
+from tests.support.container import Forked
 
 SIGNAL_ENV = Path(__file__).with_name("signal_env.py")
 #: Enough training to pass the gate.
@@ -107,8 +108,9 @@ class Project:
             (self.home / "mlflow.db").write_bytes(_empty_database())
         return ["run", str(self.recipe), "--json", "--until", until, *(f"--set={item}" for item in overrides)]
 
-    def spawn(self, *arguments, launcher=(sys.executable, "-m", "drillyard"), **environment):
-        return subprocess.Popen(
+    def spawn(self, *arguments, launcher=(sys.executable, "-m", "drillyard"), forked=False, **environment):
+        """A `forked` process starts with the heavy libraries imported, which saves ten seconds."""
+        return (Forked if forked else subprocess.Popen)(
             [*launcher, *map(str, arguments)],
             env=os.environ | self.environment | environment,
             cwd=self.folder,

@@ -180,7 +180,7 @@ def test_a_task_of_several_turns_is_learnt(project, method):
     assert result["scores"]["base"]["mean"] < 1.2 and result["scores"]["trained"]["mean"] == 2
 
 
-def test_resuming_is_exact_and_two_processes_make_the_update_of_one(project):
+def test_resuming_is_exact_and_two_processes_make_the_update_of_one(project, forked_workers):
     settings, save = (*PLAIN, "train.scenarios_per_step=3"), Checkpoints.save
     unbroken = project.run(*settings, until="train")
 

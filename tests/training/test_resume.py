@@ -77,7 +77,7 @@ def test_a_run_killed_in_every_way_in_turn_equals_an_unbroken_one(project, unbro
         (during_rollouts(4, signal.SIGTERM), 1, 2),
     ]
     for program, code, resumed_from in attempts:
-        process = project.spawn(*arguments, launcher=program)
+        process = project.spawn(*arguments, launcher=program, forked=True)
         messages = process.communicate()[1]
         assert process.returncode == code, messages
         assert (f"Resuming from step {resumed_from}." in messages) == bool(resumed_from)

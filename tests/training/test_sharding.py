@@ -66,6 +66,7 @@ def trained(project, result):
     return load_file(weights), [{key: float(value) for key, value in s.items() if "seconds" not in key} for s in steps]
 
 
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize("lora", ["{}", "null"], ids=["lora", "all-weights"])
 def test_two_shards_make_the_steps_of_one_process_and_their_checkpoint_resumes_on_one(tmp_path, tiny, lora):
     settings = (*SETTINGS, f"train.lora={lora}")

@@ -109,7 +109,7 @@ def test_a_task_is_learnt_through_a_server_and_promoted(base, server, tmp_path):
 
 
 @served
-def test_small_updates_reach_the_sampler_of_two_processes(base, server, tmp_path):
+def test_small_updates_reach_the_sampler_of_two_processes(base, server, tmp_path, forked_workers):
     project = Project(tmp_path, base, VLLM_API_KEY=KEY)
     settings = ("train.steps=31", "train.learning_rate=1e-5", "compute.processes=2", f"train.vllm.url={server.url}")
     assert 0 < history(project, project.run(*settings, until="train"))[-1]["sampler_gap"] < 1e-4
