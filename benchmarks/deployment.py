@@ -37,8 +37,8 @@ from drillyard.rollout.trajectory import Answer
 from drillyard.serving import llama_cpp
 from drillyard.store.results import read_scenarios
 from drillyard.training.checkpoints import Checkpoints
-from drillyard.training.grpo import GrpoRun
 from drillyard.training.learner import Learner
+from drillyard.training.run import TrainingRun
 from drillyard.workspace import workspace_from_environment
 from tests.support.servers import Server, answers, free_port
 from tests.support.vllm import Vllm
@@ -95,7 +95,7 @@ class Benchmark:
             recipe = context.recipe.model_copy(update={"train": train, "seed": seed})
             with Learner(recipe, context.start_folder, weights) as learner, TemporaryDirectory() as scratch:
                 checkpoints = Checkpoints(context.store, "benchmark", list)
-                run = GrpoRun(learner, context.env, self._scenarios(TRAIN), checkpoints, lambda _: None)
+                run = TrainingRun(learner, context.env, self._scenarios(TRAIN), checkpoints, lambda _: None)
                 return fmean(step["step_seconds"] for step in run.train(Path(scratch)).steps)
 
         for seed in range(rounds):

@@ -19,8 +19,8 @@ from drillyard.recipe import Recipe
 from drillyard.recipe.settings import ModelSettings
 from drillyard.store import open_store
 from drillyard.training.checkpoints import Checkpoints
-from drillyard.training.grpo import GrpoRun
 from drillyard.training.learner import Learner
+from drillyard.training.run import TrainingRun
 from tests.support.simulated import decoding_passes
 from tests.support.tiny import save_tiny_model
 from tests.training.test_estimate import GPU_RECIPES, card_of, estimated_and_simulated
@@ -84,7 +84,7 @@ def slow_tools(folder: Path) -> None:
     scenarios = [Scenario(str(number), str(number), "default", {}) for number in range(4)]
     with Learner(Recipe(name="tools", env="logiflow", train=train), save_tiny_model(folder / "tiny")) as learner:
         checkpoints = Checkpoints(open_store(None, folder), "unused")
-        steps = GrpoRun(learner, env, scenarios, checkpoints, lambda _: None).train(folder).steps
+        steps = TrainingRun(learner, env, scenarios, checkpoints, lambda _: None).train(folder).steps
     for number, step in enumerate(steps):
         waits = env.waits[32 * number : 32 * (number + 1)]
         slowest, lockstep = max(map(sum, waits)), sum(map(max, zip(*waits, strict=True)))

@@ -14,8 +14,8 @@ from drillyard.models.loading import build_engine, load_for_play
 from drillyard.models.policy import model_policy
 from drillyard.store import open_store
 from drillyard.training.checkpoints import Checkpoints
-from drillyard.training.grpo import GrpoRun
 from drillyard.training.learner import Learner
+from drillyard.training.run import TrainingRun
 
 
 def train(workload: Workload, steps: int) -> Timing:
@@ -33,7 +33,7 @@ def _train(learner: Learner, meter: Meter, workload: Workload, steps: int) -> Ti
 
     with tempfile.TemporaryDirectory() as folder:
         checkpoints = Checkpoints(open_store(None, Path(folder)), "unused")
-        history = GrpoRun(learner, *workload.task(), checkpoints, report).train(Path(folder))
+        history = TrainingRun(learner, *workload.task(), checkpoints, report).train(Path(folder))
     turns = fmean(len(rollout["turns"]) for rollout in history.rollouts)
     tokens, flat = (fmean(step[key] for step in history.steps) for key in ("completion_tokens", "flat_share"))
     return Timing(measured, turns * tokens, flat, peak_bytes(), meter.loaded_bytes)

@@ -31,8 +31,8 @@ from drillyard.recipe import load_recipe
 from drillyard.rollout.loop import play
 from drillyard.rollout.policy import ScriptedPolicy, scripted_policies
 from drillyard.stats.intervals import Returns, paired_difference
-from drillyard.training.grpo import GrpoRun
 from drillyard.training.learner import Learner
+from drillyard.training.run import TrainingRun
 from drillyard.training.warm_start import warm_start
 
 BAKERY = str(Path(__file__).parents[1] / "examples/bakery/recipe.yaml")
@@ -139,7 +139,7 @@ def drillyard(trial: Trial) -> None:
     trial.warm_start("legal", trial.recipe.train.warm_start_steps)
     with TemporaryDirectory() as scratch:
         no_checkpoints: Any = None
-        run = GrpoRun(trial.learner, trial.env, trial.training, no_checkpoints, lambda _: trial.after_step())
+        run = TrainingRun(trial.learner, trial.env, trial.training, no_checkpoints, lambda _: trial.after_step())
         run.train(Path(scratch))
 
 

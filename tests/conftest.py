@@ -16,6 +16,8 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": "
 os.environ |= {"KUBECONFIG": os.devnull, "AWS_EC2_METADATA_DISABLED": "true"}
 # Otherwise importing bitsandbytes asks the Hub for an optional kernel.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
+# Each trace is a transaction of its own. The tests of traces take this off.
+os.environ["MLFLOW_TRACE_SAMPLING_RATIO"] = "0.02"
 # Tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from drillyard.cli.main import app
-from drillyard.training.grpo import GrpoRun
+from drillyard.training.run import TrainingRun
 from tests.support.project import BRIEF, Project
 
 pytestmark = pytest.mark.xdist_group("browsing")
@@ -131,7 +131,7 @@ def test_the_shell_completes_commands_recipes_settings_and_runs(project):
 def test_a_training_can_be_read_while_it_runs(tmp_path, tiny, monkeypatch):
     project, seen = Project(tmp_path, tiny()), {}
     assert "no runs yet" in project.cli("runs").stdout and not project.home.exists()
-    begin = GrpoRun.on_step_begin
+    begin = TrainingRun.on_step_begin
 
     def watched(run, args, state, *rest, **more):
         if state.global_step == 2:
@@ -139,7 +139,7 @@ def test_a_training_can_be_read_while_it_runs(tmp_path, tiny, monkeypatch):
             seen.update(episodes=shown(project), state=project.cli("runs", "--json").json["runs"][0]["state"])
         begin(run, args, state, *rest, **more)
 
-    monkeypatch.setattr(GrpoRun, "on_step_begin", watched)
+    monkeypatch.setattr(TrainingRun, "on_step_begin", watched)
     project.run(*BRIEF, "train.steps=3", "train.method=grpo", until="train")
     assert seen["state"] == "running train, step 2"
     assert [one["step"] for one in seen["episodes"]] == [2] * 16

@@ -44,10 +44,8 @@ def files_of_the_run(project, uri):
     }
     kinds = {"user-code", "scenarios", "check", "train", "evaluate", "merge", "publish", "gate", "promote"}
     assert {folder.parent.name for folder in results} == kinds
-    copies = [
-        folder for folder in run_artifacts(project, uri).iterdir() if folder.name in {"models", *kinds} - {"promote"}
-    ]
-    folders = [*results, *copies, store / "promotions", project.folder.parent / "base"]
+    copies = [folder for folder in run_artifacts(project, uri).iterdir() if folder.name in kinds - {"promote"}]
+    folders = [*results, *copies, version_folder(project, uri), store / "promotions", project.folder.parent / "base"]
     inside = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
     return sorted([*inside, *(store / key for key in ours), store / "runs" / run_id / "plan.json"])
 

@@ -3,19 +3,19 @@
 import pytest
 
 from drillyard.pipeline.train import Training
-from drillyard.training.grpo import GrpoRun
+from drillyard.training.run import TrainingRun
 from tests.support.project import BRIEF, Project
 
 
 def stop_at(monkeypatch, last_step):
-    collect = GrpoRun._collect
+    collect = TrainingRun._collect
 
     def interrupted(run, step):
         if step == last_step:
             raise KeyboardInterrupt
         return collect(run, step)
 
-    monkeypatch.setattr(GrpoRun, "_collect", interrupted)
+    monkeypatch.setattr(TrainingRun, "_collect", interrupted)
 
 
 def flip_a_byte(path):

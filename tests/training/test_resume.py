@@ -24,14 +24,14 @@ def launcher(patch):
 
 def during_rollouts(step, how):
     return launcher(f"""
-        from drillyard.training import grpo
-        play, calls = grpo.play_jobs, []
+        from drillyard.training import run
+        play, calls = run.play_jobs, []
         def dying(*args, **kwargs):
             calls.append(1)
             if len(calls) == {step}:
                 die({int(how)})
             return play(*args, **kwargs)
-        grpo.play_jobs = dying
+        run.play_jobs = dying
     """)
 
 

@@ -3,7 +3,7 @@ from drillyard.evaluation.players import Player
 from drillyard.pipeline.run import Run
 from drillyard.records.steps import Step
 from drillyard.rollout import loop
-from drillyard.training.grpo import GrpoRun
+from drillyard.training.run import TrainingRun
 from tests.support.project import BRIEF, Project
 
 FIXED = ("train.steps=24", "train.checkpoint_every=100", "train.warm_start_steps=1")
@@ -18,7 +18,7 @@ def sweep(project, *arguments, fixed=FIXED):
 def test_a_sweep_that_is_interrupted_trains_no_step_twice_and_gates_only_its_winner(
     project, monkeypatch, tmp_path, tiny
 ):
-    steps, played, log, play, execute = [], [], GrpoRun.on_log, loop._play_batch, Run.execute
+    steps, played, log, play, execute = [], [], TrainingRun.on_log, loop._play_batch, Run.execute
 
     def counted(run, args, state, control, logs, **more):
         steps.extend([(run._recipe.train.learning_rate, state.global_step)] * ("loss" in logs))
@@ -38,7 +38,7 @@ def test_a_sweep_that_is_interrupted_trains_no_step_twice_and_gates_only_its_win
             raise KeyboardInterrupt
         return plays(player, *arguments, **more)
 
-    monkeypatch.setattr(GrpoRun, "on_log", counted)
+    monkeypatch.setattr(TrainingRun, "on_log", counted)
     monkeypatch.setattr(loop, "_play_batch", watched)
     monkeypatch.setattr(Run, "execute", marked)
     monkeypatch.setattr(Player, "plays", interrupted)

@@ -10,7 +10,7 @@ from drillyard.errors import DrillyardError
 from drillyard.pipeline.local import fail, finish
 from drillyard.pipeline.report import render_report
 from drillyard.pipeline.run import Run
-from drillyard.pipeline.showing import show_episodes
+from drillyard.pipeline.showing import trace_episodes
 from drillyard.progress import say
 from drillyard.records.promotion import DECISION, Decision
 from drillyard.records.steps import Step
@@ -43,7 +43,7 @@ def end(job: Job) -> bytes:
     # `fail` bears an outage in silence. Here it must raise, so that the task is retried.
     run.tracker.end("FAILED")
     if event.event == "refused":
-        show_episodes(run.context)
+        trace_episodes(run.context)
     return render_report(run, event.reasons[0])
 
 

@@ -252,7 +252,7 @@ def trained_player(context: Context, training: Manifest, name: str = "trained", 
 
 
 def start_player(context: Context, training: Manifest) -> ModelPlayer:
-    """The policy at GRPO's step 0."""
+    """The policy at step 0 of the training."""
     if training.under(START):
         return trained_player(context, training, "start", START)
     return ModelPlayer(context, "start", context.start_identity, lambda: (context.start_folder, None))

@@ -14,7 +14,7 @@ from drillyard.credentials import redact
 from drillyard.errors import DrillyardError, RefusalError, SetAsideError
 from drillyard.pipeline.report import write_report
 from drillyard.pipeline.run import Run
-from drillyard.pipeline.showing import show_episodes
+from drillyard.pipeline.showing import trace_episodes
 from drillyard.progress import say
 from drillyard.records.manifest import digest_of
 from drillyard.records.plan import StepRecord
@@ -73,7 +73,7 @@ def run_pipeline(context: Context, until: Step = Step.PROMOTE) -> RunOutcome:
             report = fail(run, str(error) or type(error).__name__, killed=isinstance(error, KeyboardInterrupt))
             if not isinstance(error, RefusalError):
                 raise
-            show_episodes(run.context)
+            trace_episodes(run.context)
             step = list(Step)[len(steps)]
             return RunOutcome(run, steps | ({step: record} if (record := run.record(step)) else {}), report, error)
         return RunOutcome(run, steps, finish(run))
@@ -111,7 +111,7 @@ def _execute(run: Run, until: Step, steps: dict[Step, StepRecord]) -> None:
 def finish(run: Run) -> str:
     """Ends a run that succeeded, and returns the place of its report."""
     report = write_report(run)
-    show_episodes(run.context)
+    trace_episodes(run.context)
     run.tracker.end("FINISHED")
     run.context.store.leases.end(run.id)
     return report

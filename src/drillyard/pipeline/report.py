@@ -45,7 +45,7 @@ def render_report(run: Run, failure: str | None = None) -> bytes:
     train = manifests.get(Step.TRAIN)
     steps = read_lines(store.open(train, METRICS_FILE)) if train else []
     sample = read_sample(store, run.id, (int(step["step"]) for step in steps))
-    # Without GRPO, `start` is the trained model itself.
+    # With only a warm start, `start` is the trained model itself.
     before = "start" if recipe.train.steps else "base"
     page = Page(
         name=recipe.name,

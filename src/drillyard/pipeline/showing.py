@@ -30,7 +30,7 @@ def show_version(context: Context, version: Version, scenarios: Manifest, board:
     describe_new_version(connection, version, recipe.env.name, recipe.model.base, board)
 
 
-def show_episodes(context: Context) -> None:
+def trace_episodes(context: Context) -> None:
     """Logs the episodes of the run's own model as traces. Only at the run's end is it known which model that is."""
     store, registry, run_id = context.store, context.workspace.registry, context.plan.run_id
     with extra("all of the run's traces"):

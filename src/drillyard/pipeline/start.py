@@ -1,4 +1,4 @@
-"""What comes before GRPO's first step: a rehearsal of the merge, the drift term's answers, and the warm start."""
+"""What comes before the first step: a rehearsal of the merge, the drift term's answers, and the warm start."""
 
 import json
 from collections.abc import Callable
@@ -108,7 +108,7 @@ def warm_weights(
         if folder:
             (folder / _LOSSES).write_text(json.dumps(losses))
 
-    # Stored apart, so that a retry or a change of GRPO's settings does not repeat it.
+    # Stored apart, so that a retry or a change of the later steps' settings does not repeat it.
     own = inputs | {"validation": None, "train": recipe.train.model_dump(mode="json", include=_SETTINGS)}
     if recipe.compute.shard:
         from drillyard.training import distributed

@@ -120,8 +120,8 @@ class Training:
         """Does this process's part of the training. Only rank 0 writes to the folder."""
         from drillyard.models.hardware import choose_hardware
         from drillyard.training import distributed
-        from drillyard.training.grpo import GrpoRun
         from drillyard.training.learner import Learner
+        from drillyard.training.run import TrainingRun
         from drillyard.training.sharding import SHARDS
         from drillyard.training.tensorboard import EventWriter
 
@@ -149,21 +149,21 @@ class Training:
             if steps:
                 rollouts = stack.enter_context(closing(RolloutLog(store, self.key)))
                 store.backend.write(running_training_key(context.plan.run_id), RunningTraining(key=self.key).encode())
-                grpo = GrpoRun(learner, context.env, drawn, self.checkpoints, report, validation, rollouts)
-                history = grpo.train(stack.enter_context(store.scratch()), checkpoint, pause_at)
-                best = kept if (kept := grpo.validation.log.best_step) != len(history.steps) else None
+                training = TrainingRun(learner, context.env, drawn, self.checkpoints, report, validation, rollouts)
+                history = training.train(stack.enter_context(store.scratch()), checkpoint, pause_at)
+                best = kept if (kept := training.validation.log.best_step) != len(history.steps) else None
                 if distributed.is_rank_zero():
-                    grpo.validation.write(folder, with_weights=False)
+                    training.validation.write(folder, with_weights=False)
                     if best:
-                        shutil.move(grpo.validation.best_weights, folder / WEIGHTS)
-                del grpo  # It holds the model, which the learner is about to free.
+                        shutil.move(training.validation.best_weights, folder / WEIGHTS)
+                del training  # It holds the model, which the learner is about to free.
             if not best:
                 learner.save(folder / WEIGHTS if distributed.is_rank_zero() else None)
             if distributed.is_rank_zero() and pause_at is None:
                 _write_result(learner, history, steps, best, start, losses, folder)
 
     def _start(self) -> tuple[Path | None, list[float]]:
-        """The weights at GRPO's step 0, unless they are the starting model's, and the warm start's losses."""
+        """The weights at step 0, unless they are the starting model's, and the warm start's losses."""
         context = self._context
         parent = context.store.open(context.plan.parent.train, WEIGHTS) if context.plan.parent else None
         # A parent has had its warm start, so it gets another only in a supervised run.

@@ -45,7 +45,7 @@ class Evidence(Record):
     episodes: Played = {}
     regression: Played = {}
     confirmation: Played = {}
-    #: The candidate and the policy before GRPO, from the run's evaluation.
+    #: The candidate and the policy before its first step, from the run's evaluation.
     start_heldout: Played = {}
     start_episodes: Played = {}
     #: Whether the candidate played under a grammar, and its held-out episodes without it.

@@ -53,7 +53,9 @@ FORM_LEARNT = 0.1
 SAVED_BEFORE_FROM = 10
 
 
-class GrpoRun(TrainerCallback):
+class TrainingRun(TrainerCallback):
+    """The steps of one training, by any method. It drives TRL's trainer, and hears of each step as its callback."""
+
     def __init__(
         self,
         learner: Learner,
