@@ -195,3 +195,27 @@ def test_a_users_simulator_credits_a_move_with_what_follows_from_it(seed):
 def test_a_simulator_from_memory_is_a_task():
     scored = drillyard.evaluate({"name": "farm", "env": Farm, "scenarios": {"heldout": 60}}, ["expert", "random"])
     assert scored.differences["random"]["low"] > 0
+
+
+class Counter:
+    def reset(self, **_):
+        self.count = 0
+        return "Count to three."
+
+    def add(self, amount: int) -> str:
+        """Adds to the count.
+
+        Args:
+            amount: How much.
+        """
+        self.count += amount
+        return str(self.count)
+
+    def get_reward(self):
+        return float(self.count == 3)
+
+
+def test_a_trl_class_from_memory_needs_no_rows(tiny):
+    recipe = {"name": "counter", "env": {"id": Counter, "max_turns": 1}, "model": {"base": tiny()}}
+    scored = drillyard.evaluate(recipe, "base", overrides={"scenarios.heldout": 2, "evaluate.episodes": 0})
+    assert list(scored.episodes().query("set == 'heldout'").prompt) == ["Count to three."] * 2

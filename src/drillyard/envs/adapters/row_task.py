@@ -161,6 +161,8 @@ class RowTask(Environment):
         `room` gives the tokens of context that a turn and its answer leave free.
         """
         rows, self.measured = self._rows, True
+        if not rows:
+            return
         # No text has more tokens than bytes, so most rows need not be tokenised.
         safe = room(self.first_turn(json.loads(min(rows.values(), key=len))))
         measured = (key for key, text in rows.items() if len(text.encode()) > safe)
@@ -251,7 +253,9 @@ class RowTask(Environment):
 
     @cached_property
     def _rows(self) -> dict[str, str]:
-        """The rows, kept as text, which takes a fraction of the memory."""
+        """The rows, kept as text, which takes a fraction of the memory. A tool class may have none."""
+        if self.options.path is None:
+            return {}
         path, rows = Path(self.options.path), cast(dict[str, str], {})
         if not path.exists() and "*" not in str(path):
             raise InputError(
