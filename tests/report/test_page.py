@@ -107,7 +107,13 @@ def test_of_a_long_training_only_some_steps_are_read(store, monkeypatch):
     assert read.gaps == ["This page draws on 11 of the 101 training steps, evenly spaced."]
 
 
-def test_damaged_rollouts_are_named_and_the_report_is_still_written(store):
+WHOLE = gzip.compress(b"{}", mtime=0)
+
+
+@pytest.mark.parametrize(
+    "data", [b"not gzip", b"", WHOLE[:-4], WHOLE[:10] + b"\xff" + WHOLE[11:]], ids=["other", "empty", "cut", "garbled"]
+)
+def test_damaged_rollouts_are_named_and_the_report_is_still_written(store, data):
     store_rollouts(store, [])
-    store.backend.write(rollouts_key("training", 1, "train"), b"not gzip")
+    store.backend.write(rollouts_key("training", 1, "train"), data)
     assert b"00000001.train.jsonl.gz is damaged" in page_of(read_sample(store, RUN))

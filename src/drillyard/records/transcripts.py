@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,7 +83,7 @@ def write_transcripts(folder: Path, rows: Iterable[Mapping[str, Any]]) -> None:
 def unpack(data: bytes, place: object) -> list[dict[str, Any]]:
     try:
         header, *rows = map(json.loads, gzip.decompress(data).splitlines())
-    except (OSError, EOFError, ValueError) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise DamagedError(f"{place} is damaged ({error}). Restore or delete it.") from error
     require_known_format(header.get("format"), FORMAT, place)
     return rows
