@@ -79,7 +79,7 @@ def training_episodes(store: Store, run_id: str, steps: Container[int] | None = 
     rows: list[Row] = []
     files = _rollout_files(store, run_id)
     for key, (step, set_name) in files.items():
-        if (steps is None or step in steps) and (data := store.backend.read(key)):
+        if (steps is None or step in steps) and (data := store.backend.read(key)) is not None:
             rows += [row | {"set": set_name, "step": step} for row in unpack(data, store.backend.locate(key))]
     # Of a training by an earlier release, or before a resume under other code, only the lineage's few are there.
     if train := _result(store, run_id, Step.TRAIN):
