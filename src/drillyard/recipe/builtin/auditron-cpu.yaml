@@ -7,7 +7,7 @@ model: {base: HuggingFaceTB/SmolLM2-135M-Instruct}
 scenarios: {train: 768, heldout: 100, start: beginning, horizon: null}
 train:
   method: dagger
-  steps: 64
+  steps: 208
   scenarios_per_step: 3
   max_new_tokens: 48
   validate_every: 0
