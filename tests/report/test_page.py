@@ -7,12 +7,14 @@ from random import Random
 
 import pytest
 
+from drillyard.errors import DamagedError
 from drillyard.records.transcripts import Exchange, rollouts_key
 from drillyard.report import page, sample
 from drillyard.report.comparison import Comparison
 from drillyard.report.page import Headline
 from drillyard.report.sample import read_sample
 from drillyard.store import open_store
+from drillyard.store.transcripts import training_episodes
 from tests.report.invented import RUN, episode, page_of, store_rollouts
 
 
@@ -113,7 +115,11 @@ WHOLE = gzip.compress(b"{}", mtime=0)
 @pytest.mark.parametrize(
     "data", [b"not gzip", b"", WHOLE[:-4], WHOLE[:10] + b"\xff" + WHOLE[11:]], ids=["other", "empty", "cut", "garbled"]
 )
-def test_damaged_rollouts_are_named_and_the_report_is_still_written(store, data):
-    store_rollouts(store, [])
+def test_damaged_rollouts_are_named_and_the_other_steps_are_still_shown(store, data):
+    store_rollouts(store, [(step, [episode("s", f"said {step}", 0.0)]) for step in range(3)])
     store.backend.write(rollouts_key("training", 1, "train"), data)
-    assert b"00000001.train.jsonl.gz is damaged" in page_of(read_sample(store, RUN))
+    read = read_sample(store, RUN)
+    assert [one.step for one in read.episodes] == [0, 2]
+    assert b"00000001.train.jsonl.gz is damaged" in page_of(read)
+    with pytest.raises(DamagedError, match=r"00000001\.train"):
+        training_episodes(store, RUN)

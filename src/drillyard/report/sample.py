@@ -43,29 +43,32 @@ def read_sample(store: Store, run_id: str, logged_steps: Iterable[int] = ()) -> 
         gaps.append(f"The evaluated episodes cannot be read: {error}")
     try:
         steps = sorted({*training_steps(store, run_id), *logged_steps})
-        count, rollouts = _read_steps(store, run_id, steps)
+        count, rollouts, damage = _read_steps(store, run_id, steps)
     except DamagedError as error:
         gaps.append(f"The training's episodes cannot be read: {error}")
     else:
         episodes += rollouts
+        if damage:
+            gaps.append(f"{len(damage):,} of the training's files of episodes cannot be read: {damage[0]}")
         if count < len(steps):
             gaps.append(f"This page draws on {count:,} of the {len(steps):,} training steps, evenly spaced.")
     return Sample(episodes, gaps)
 
 
-def _read_steps(store: Store, run_id: str, steps: Sequence[int]) -> tuple[int, list[Transcript]]:
-    """How many steps were read, and their episodes.
+def _read_steps(store: Store, run_id: str, steps: Sequence[int]) -> tuple[int, list[Transcript], list[DamagedError]]:
+    """How many steps were read, their episodes, and the errors of the files that were skipped.
 
     A step's size is unknown until it is read, so each round tells how many steps the next can afford. Rounds are not
     added up, because a validation episode is judged against those that were read with it.
     """
     count = min(2, len(steps))
     while True:
-        episodes = training_episodes(store, run_id, set(spread(steps, count)))
+        damage: list[DamagedError] = []
+        episodes = training_episodes(store, run_id, set(spread(steps, count)), damage)
         load = max(len(episodes) / MAX_ROLLOUTS, sum(map(_characters, episodes)) / MAX_CHARACTERS)
         affordable = int(count / max(load, 1 / _GROWTH))
         if count == len(steps) or affordable < min(len(steps), 1.25 * count):
-            return count, episodes
+            return count, episodes, damage
         count = min(affordable, len(steps))
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from drillyard.errors import DamagedError
 from drillyard.records.kinds import Kind
 from drillyard.records.manifest import Manifest
 from drillyard.records.plan import StepRecord, run_key
@@ -74,13 +75,23 @@ def training_steps(store: Store, run_id: str) -> list[int]:
     return sorted(steps)
 
 
-def training_episodes(store: Store, run_id: str, steps: Container[int] | None = None) -> list[Transcript]:
-    """The rollouts and validation rounds of those steps, or of all."""
+def training_episodes(
+    store: Store, run_id: str, steps: Container[int] | None = None, damage: list[DamagedError] | None = None
+) -> list[Transcript]:
+    """The rollouts and validation rounds of those steps, or of all.
+
+    If `damage` is given, a damaged file is skipped and its error is added there.
+    """
     rows: list[Row] = []
     files = _rollout_files(store, run_id)
     for key, (step, set_name) in files.items():
         if (steps is None or step in steps) and (data := store.backend.read(key)) is not None:
-            rows += [row | {"set": set_name, "step": step} for row in unpack(data, store.backend.locate(key))]
+            try:
+                rows += [row | {"set": set_name, "step": step} for row in unpack(data, store.backend.locate(key))]
+            except DamagedError as error:
+                if damage is None:
+                    raise
+                damage.append(error)
     # Of a training by an earlier release, or before a resume under other code, only the lineage's few are there.
     if train := _result(store, run_id, Step.TRAIN):
         whole = set(files.values())
