@@ -70,6 +70,8 @@ class Verdict:
     note: str = ""
     #: The reward parts that this step brought, if the task can tell. `Outcome` gives the totals.
     rewards: Mapping[str, float] | None = field(default=None, compare=False, repr=False)
+    #: What each of the action's calls gave. The report shows these even if no turn follows.
+    results: Sequence[str] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -212,7 +212,7 @@ class Stretch(Episode):
         rewards = _StepRewards(self._replay, len(self._actions))
         self._actions.append(text)
         verdict = self.game.play(text)
-        return Verdict(verdict.valid, verdict.note, rewards)
+        return Verdict(verdict.valid, verdict.note, rewards, verdict.results)
 
     def fork(self) -> Self:
         twin = copy(self)

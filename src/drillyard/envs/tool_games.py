@@ -65,7 +65,7 @@ class ToolGame(Game):
         self.refused += len(notes)
         self.reply = call_messages(calls, results)
         self.answered(calls, accepted)
-        return Verdict(not notes, "; ".join(notes))
+        return Verdict(not notes, "; ".join(notes), results=results)
 
     def fork(self) -> Self:
         return copy(self)

@@ -22,7 +22,7 @@ from drillyard.core.progress import progress, say
 from drillyard.core.recipe.training import TrainSettings
 from drillyard.engine.models.hardware import HeapTrimmer
 from drillyard.engine.sampler import Sampler
-from drillyard.envs.rollout.records import explained_transcript, transcript
+from drillyard.envs.rollout.records import transcript
 from drillyard.envs.task import Trajectory
 from drillyard.storage.records.transcripts import LEARNER, TRAINING, VALIDATION
 from drillyard.train import distributed, saved_state
@@ -37,6 +37,7 @@ from drillyard.train.metrics import play_metrics
 from drillyard.train.optimiser import Optimiser
 from drillyard.train.preemption import Preemption
 from drillyard.train.ranking import Ranking
+from drillyard.train.rollout_log import rollout_row
 from drillyard.train.search import PLAYS_EVERY, Search, survey
 from drillyard.train.trackers import reporting_to_trackers
 from drillyard.train.update import Update
@@ -314,10 +315,7 @@ class Trainer:
     def _keep_episodes(
         self, step: int, set_name: str, episodes: Sequence[tuple[str, Trajectory]]
     ) -> None:
-        rows = distributed.gather(
-            _with_task({"policy": policy, **explained_transcript(episode)}, episode)
-            for policy, episode in episodes
-        )
+        rows = distributed.gather(rollout_row(policy, episode) for policy, episode in episodes)
         if distributed.is_rank_zero():
             self._journal.add_episodes(step, set_name, rows)
 

@@ -7,8 +7,20 @@ from typing import Any
 
 from drillyard.core.errors import DrillyardError
 from drillyard.core.progress import say
+from drillyard.envs.rollout.records import explained_transcript
+from drillyard.envs.task import Trajectory
 from drillyard.storage.records.transcripts import pack, rollouts_key
 from drillyard.storage.store import Store
+from drillyard.train.batch_sampler import task_of
+
+
+def rollout_row(
+    policy: str, episode: Trajectory, credit: Sequence[float | None] = ()
+) -> dict[str, Any]:
+    """An episode as the log keeps it. `credit` has a value for each of its transitions, or none."""
+    row = {"policy": policy, **explained_transcript(episode, credit)}
+    task = task_of(episode.scenario)
+    return row | {"task": task} if task else row
 
 
 class RolloutLog:

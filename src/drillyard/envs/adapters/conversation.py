@@ -122,4 +122,4 @@ class ToolConversation(Conversation):
             if self.over:
                 break
         self.messages += call_messages(calls[: len(results)], results)
-        return Verdict(not notes, "; ".join(notes))
+        return Verdict(not notes, "; ".join(notes), results=results)

@@ -3,8 +3,8 @@
 import gzip
 import json
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,19 @@ class Exchange:
     reasoning: str = ""
     #: Why the answer was invalid.
     note: str = ""
+    #: The answer reached the limit of tokens.
+    cut_off: bool = False
+    #: The system message, and each tool's arguments and purpose, unless the last turn had them.
+    system: str = ""
+    tools: Mapping[str, str] = field(default_factory=dict)
+    #: In the first turn: the messages between the system message and the prompt.
+    history: str = ""
+    #: What each of the answer's calls gave. An agent's last results are known only to the agent.
+    results: Sequence[str] = ()
+    #: What this turn earned, where a task of several turns can tell.
+    reward: float | None = None
+    #: In training: how much better it did than the turns that it was compared with.
+    credit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,8 @@ class Transcript:
     turns: tuple[Exchange, ...]
     #: It had an invalid answer, ran out of turns or context, or earned less than `reference`.
     failed: bool
-    #: The expert's return on the same scenario, or without an expert the best return there.
+    #: The expert's return on the same scenario. Without an expert it is the task's full marks, if
+    #: it has such, or else the best return there.
     reference: float | None
     #: For an episode of the candidate: its rival's episode on the same scenario.
     rival: "Transcript | None" = None
