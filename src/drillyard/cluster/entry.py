@@ -20,6 +20,7 @@ from drillyard.cluster.pod import (
     PodArguments,
     record_id,
 )
+from drillyard.core.startup import own_process
 
 
 def run(pod: PodArguments, options: str, recipe: str, files: str, draw_seed: bool) -> None:
@@ -69,6 +70,7 @@ def _terminate(*_: object) -> None:
 
 
 def main(name: str) -> None:
+    own_process()
     # A container's first process ignores a signal for which it has no handler.
     signal.signal(signal.SIGTERM, _terminate)
     namespace = os.environ[NAMESPACE_VARIABLE]

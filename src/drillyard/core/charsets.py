@@ -2,8 +2,6 @@
 
 import re
 
-from bs4 import UnicodeDammit
-
 from drillyard.core.errors import InputError
 from drillyard.core.progress import say
 
@@ -16,8 +14,10 @@ def decode(data: bytes, source: str) -> str:
     A file that came out garbled is refused, since one stray byte would otherwise spoil every accent
     in it.
     """
-    if not data:
-        return ""
+    if data.isascii() and b"\0" not in data:  # Wide encodings have zeros.
+        return data.decode()
+    from bs4 import UnicodeDammit
+
     decoded = UnicodeDammit(data, user_encodings=["utf-8", _WESTERN])
     text = decoded.unicode_markup or ""
     encoding = decoded.original_encoding

@@ -5,7 +5,6 @@ from math import cbrt, hypot, sqrt
 from statistics import fmean
 
 from pydantic import BaseModel, ConfigDict
-from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
 
@@ -43,6 +42,8 @@ def mean_interval(values: Iterable[float | None], confidence: float = CONFIDENCE
     if len(scored) < 2:
         return Interval(mean=scored[0] if scored else None, low=None, high=None, n=len(scored))
     mean = fmean(scored)
+    from scipy.special import stdtrit  # Commands that only read intervals do not wait for it.
+
     quantile = stdtrit(len(scored) - 1, (1 + confidence) / 2)
     reach = quantile * _deviation(scored, mean) / sqrt(len(scored))
     return Interval(mean=mean, low=mean - reach, high=mean + reach, n=len(scored))

@@ -17,11 +17,10 @@ imports, directly or not, and the versions of the libraries that those modules i
 imported to find that out.
 """
 
-import ast
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from datetime import date
 from functools import cache, cached_property
@@ -33,6 +32,7 @@ from pydantic import BaseModel
 
 from drillyard.core.recipe.section import UNKEYED
 from drillyard.storage.records.manifest import FileEntry, digest_files, digest_of
+from drillyard.storage.syntax import SYNTAX
 
 Value_co = TypeVar("Value_co", covariant=True)
 Inputs = TypeVar("Inputs")
@@ -125,6 +125,7 @@ def imported_modules(*modules: str) -> set[str]:
         if name not in found and _source_file(name):
             found.add(name)
             waiting += _parse(name).imports
+    SYNTAX.save()
     return found
 
 
@@ -149,34 +150,14 @@ class _Module:
 def _parse(name: str) -> _Module:
     path = _source_file(name)
     assert path is not None
-    tree = ast.parse(path.read_bytes())
+    syntax = SYNTAX.of(name, path)
     package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
-    imports = frozenset(_strip_and_find_imports(tree, package))
-    return _Module(digest_of(ast.dump(tree, annotate_fields=False)), imports)
-
-
-def _strip_and_find_imports(node: ast.AST, package: str) -> Iterator[str]:
-    """Takes out the statements that never run, and gives the modules that the others import."""
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-        for alias in node.names:
-            submodule = f"{module}.{alias.name}"
-            yield submodule if _source_file(submodule) else module
-    for part in ("body", "orelse", "finalbody", "handlers", "cases"):
-        if hasattr(node, part):
-            statements = [statement for statement in getattr(node, part) if _runs(statement)]
-            setattr(node, part, statements)
-            for statement in statements:
-                yield from _strip_and_find_imports(statement, package)
-
-
-def _runs(statement: ast.AST) -> bool:
-    match statement:
-        case ast.Expr(value=ast.Constant()) | ast.If(test=ast.Name("TYPE_CHECKING"), orelse=[]):
-            return False
-    return True
+    imports = set()
+    for origin, member in syntax.imports:
+        module = importlib.util.resolve_name(origin, package)
+        submodule = f"{module}.{member}"
+        imports.add(submodule if member and _source_file(submodule) else module)
+    return _Module(syntax.digest, frozenset(imports))
 
 
 @cache

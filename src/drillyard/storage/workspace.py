@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from drillyard.core.outages import Patience
 from drillyard.storage.local import LocalBackend
 from drillyard.storage.records.manifest import digest_of
+from drillyard.storage.registry.overview import Overview
 from drillyard.storage.registry.relocation import DATABASE
 from drillyard.storage.store import Store, open_store
+from drillyard.storage.syntax import SYNTAX
 
 if TYPE_CHECKING:
     from drillyard.storage.registry.versions import Registry
@@ -55,6 +57,7 @@ class Workspace:
 
     @cached_property
     def store(self) -> Store:
+        SYNTAX.keep_in(self.home)
         return open_store(self.store_location, self.home, self._patience)
 
     @cached_property
@@ -63,6 +66,12 @@ class Workspace:
         from drillyard.storage.registry.versions import Registry
 
         return Registry(Connection(self.tracking_uri, self.home, self._patience, self.registry_uri))
+
+    @property
+    def overview(self) -> Overview:
+        """The runs and models as they are now. It is quicker to open than `registry`."""
+        is_embedded = not (self.tracking_uri or self.registry_uri)
+        return Overview(self.home, is_embedded, lambda: self.registry)
 
 
 def workspace_from_environment() -> Workspace:

@@ -90,3 +90,18 @@ def test_a_slow_server_gets_fewer_traces(connection, run_id, episode, monkeypatc
     monkeypatch.setattr(traces, "MAX_SECONDS", 0)
     with pytest.raises(TimeoutError, match="0 of 1"):
         log_traces(connection, run_id, [episode("one", "{}")], None)
+
+
+def test_a_run_with_the_same_episodes_is_linked_to_the_earlier_traces_while_they_are_whole(connection, episode):
+    client = connection.client
+
+    def trace_ids(attempt, answer="{}"):
+        run_id = Tracker.begin(connection, "signal", attempt).run_id
+        log_traces(connection, run_id, [episode(str(n), answer) for n in range(2)], None)
+        return {trace.info.trace_id for trace in traces_of(client, run_id)}
+
+    first = trace_ids("first")
+    assert len(first) == 2 and trace_ids("second") == first and trace_ids("third") == first
+    client.delete_traces(client.get_experiment_by_name("signal").experiment_id, trace_ids=[min(first)])
+    for anew in (trace_ids("after a deletion"), trace_ids("other answers", "no")):
+        assert len(anew) == 2 and not anew & first

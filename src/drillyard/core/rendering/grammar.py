@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher
-from llguidance.hf import from_tokenizer
 
 from .calls import CALL_MARKS, CALL_OPENERS
 from .template import Template
@@ -19,6 +18,8 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 
 
 def vocabulary(tokenizer: Any, stop_ids: Sequence[int], size: int) -> Any:
+    from llguidance.hf import from_tokenizer  # It imports transformers, which is slow.
+
     # The first stop token alone ends a constrained answer, so that ending is no choice to learn.
     return from_tokenizer(tokenizer, n_vocab=max(size, len(tokenizer)), eos_token=stop_ids[0])
 

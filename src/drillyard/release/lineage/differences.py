@@ -1,7 +1,7 @@
 """What changed between two versions or runs, or between a recorded run and this machine."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import BaseModel, Field
 
@@ -9,7 +9,6 @@ from drillyard.core.intervals import Interval, Returns, paired_difference
 from drillyard.core.recipe import Recipe
 from drillyard.core.recipe.section import dotted
 from drillyard.core.recipe.tasks import ENV_TASK, TaskKey
-from drillyard.release.lineage.verifier import Stored
 from drillyard.storage.formats import recorded_recipe
 from drillyard.storage.keys import keyed
 from drillyard.storage.records.provenance import Provenance
@@ -24,6 +23,9 @@ from drillyard.storage.records.scores import (
     is_headline,
 )
 
+if TYPE_CHECKING:
+    from drillyard.release.lineage.verifier import Stored
+
 
 class Compared(Protocol):
     """A version, or a run, which may lack the later steps."""
@@ -34,7 +36,7 @@ class Compared(Protocol):
     @property
     def steps(self) -> dict[str, Provenance]: ...
 
-    def load(self, record: type[Stored], step: str, name: str, key: TaskKey) -> Stored: ...
+    def load(self, record: type["Stored"], step: str, name: str, key: TaskKey) -> "Stored": ...
 
     def scenarios(self, name: str, key: TaskKey) -> dict[str, str]: ...
 

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from drillyard.core.errors import DamagedError
 from drillyard.core.progress import say
-from drillyard.release.lineage.lookup import intact_statement, statement_keys
 from drillyard.storage.records.promotion import MAX_MOVES, SETTLED_TAG, Move, MoveKind, log_folder
 from drillyard.storage.store import Store
 
 if TYPE_CHECKING:
+    from drillyard.storage.registry.overview import Overview
     from drillyard.storage.registry.versions import Registry, Version
 
 #: How far this machine's clock may lag behind the registry's.
@@ -59,14 +59,14 @@ def moves_until(moves: Sequence[Move], moment: datetime) -> list[Move]:
     return [move for move in moves if datetime.fromisoformat(move.at) <= moment]
 
 
-class PromotionLog:
+class MoveReader:
     """The numbered moves of one model's champion alias."""
 
-    def __init__(self, store: Store, registry: "Registry", name: str) -> None:
+    def __init__(self, store: Store, models: "Registry | Overview", name: str) -> None:
         self._store = store
-        self._registry = registry
+        self._models = models
         self._name = name
-        self._created = registry.created_at(name)
+        self._created = models.created_at(name)
         self.folder = log_folder(name, self._created)
 
     def moves(self) -> list[Move]:
@@ -79,19 +79,6 @@ class PromotionLog:
                 return move
         return None
 
-    def append(self, move: Move) -> bool:
-        """Adds a move to the log. It returns False if another move took that number first."""
-        return self._store.backend.create(self._key(move.number), move.encode())
-
-    def settle(self) -> tuple[Move | None, "Version | None"]:
-        """Brings the aliases in line with the log. Returns its last move, and the champion."""
-        while True:
-            last = self.last()
-            champion = self._set_aliases(last)
-            # A slow writer may just have set the alias back to an older move's version.
-            if self.last() == last:
-                return last, champion
-
     def _key(self, number: int) -> str:
         return f"{self.folder}/{number:08}.json"
 
@@ -99,7 +86,7 @@ class PromotionLog:
         """The numbers of all entries. The registry remembers how many there were, lost or not."""
         keys = self._store.backend.keys(self.folder)
         names = [key.rpartition("/")[2].removesuffix(".json") for key in keys]
-        names.append(self._registry.model_tag(self._name, SETTLED_TAG) or "")
+        names.append(self._models.model_tag(self._name, SETTLED_TAG) or "")
         numbers = [int(name) for name in names if name.isdecimal() and int(name) < MAX_MOVES]
         return range(1, 1 + max(numbers, default=0))
 
@@ -129,6 +116,9 @@ class PromotionLog:
     @cached_property
     def _attested_moves(self) -> list[Move]:
         """Every move of this model that has an intact statement."""
+        # Signatures' libraries are slow to import, and only a damaged log needs them.
+        from drillyard.release.lineage.lookup import intact_statement, statement_keys
+
         moves = []
         for key in statement_keys(self._store.backend, "move"):
             statement = intact_statement(self._store.backend, key)
@@ -145,7 +135,7 @@ class PromotionLog:
         followed = {move.follows for move in moves}
         winners = [move for move in rivals if move.statement in followed]
         if not winners:
-            champion = self._registry.aliases(self._name).get("champion")
+            champion = self._models.aliases(self._name).get("champion")
             winners = [move for move in rivals if move.version == champion]
         return max(winners, key=lambda move: move.at, default=None)
 
@@ -154,8 +144,29 @@ class PromotionLog:
         moved_at = datetime.fromisoformat(move.at).timestamp()
         if moved_at + _CLOCK_SECONDS <= self._created / 1000:
             return False
-        version = self._registry.version(self._name, move.version)
+        version = self._models.version(self._name, move.version)
         return version is None or version.digest == move.digest
+
+
+class PromotionLog(MoveReader):
+    """The same log, which moves are added to and the aliases follow."""
+
+    def __init__(self, store: Store, registry: "Registry", name: str) -> None:
+        super().__init__(store, registry, name)
+        self._registry = registry
+
+    def append(self, move: Move) -> bool:
+        """Adds a move to the log. It returns False if another move took that number first."""
+        return self._store.backend.create(self._key(move.number), move.encode())
+
+    def settle(self) -> tuple[Move | None, "Version | None"]:
+        """Brings the aliases in line with the log. Returns its last move, and the champion."""
+        while True:
+            last = self.last()
+            champion = self._set_aliases(last)
+            # A slow writer may just have set the alias back to an older move's version.
+            if self.last() == last:
+                return last, champion
 
     def _set_aliases(self, last: Move | None) -> "Version | None":
         """Points the aliases where the last move says, and returns the champion."""

@@ -4,9 +4,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from drillyard.core.scenario import Scenario
 from drillyard.storage.records.base import require_known_format
 
@@ -41,6 +38,9 @@ def dataset_name(key: str, file: str) -> str:
 
 
 def write_scenarios(drawn: Sequence[Scenario], path: Path) -> None:
+    import pyarrow as pa  # Late, since most commands need only the names above.
+    import pyarrow.parquet as pq
+
     schema = pa.schema(
         [(name, pa.string()) for name in _COLUMNS], metadata={_FORMAT_KEY: str(_FORMAT)}
     )
@@ -49,6 +49,8 @@ def write_scenarios(drawn: Sequence[Scenario], path: Path) -> None:
 
 
 def load_scenarios(path: Path) -> list[Scenario]:
+    import pyarrow.parquet as pq
+
     table = pq.ParquetFile(path).read()
     require_known_format(int(table.schema.metadata[_FORMAT_KEY]), _FORMAT, path)
     return [Scenario(**row | {"payload": json.loads(row["payload"])}) for row in table.to_pylist()]

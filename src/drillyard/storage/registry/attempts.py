@@ -7,20 +7,23 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from drillyard.core.progress import say
 from drillyard.storage.records.manifest import digest_of
-from drillyard.storage.registry.connection import Connection
 from drillyard.storage.registry.relocation import ATTEMPT_TAG
 from drillyard.storage.registry.runs import TRIAL_TAG, experiment_names
+
+if TYPE_CHECKING:
+    from drillyard.storage.registry.connection import Connection
 
 _LOCKS = "locks"
 
 
 @contextmanager
-def working_on(connection: Connection, attempt: str) -> Iterator[None]:
+def working_on(connection: "Connection", attempt: str) -> Iterator[None]:
     """No other process in this home works on the attempt meanwhile."""
     lock = FileLock(_lock_file(connection, attempt))
     try:
@@ -36,7 +39,7 @@ def working_on(connection: Connection, attempt: str) -> Iterator[None]:
         lock.release()
 
 
-def end_killed_runs(connection: Connection, experiment: str | None = None) -> None:
+def end_killed_runs(connection: "Connection", experiment: str | None = None) -> None:
     """Marks as killed this home's runs that MLflow takes for running, though no process is."""
     if not os.access(connection.home / _LOCKS, os.W_OK):
         return
@@ -58,8 +61,21 @@ def end_killed_runs(connection: Connection, experiment: str | None = None) -> No
                     client.set_terminated(run_id, "KILLED")
 
 
-def _lock_file(connection: Connection, attempt: str) -> Path:
+def is_abandoned(home: Path, attempt: str) -> bool:
+    """Whether a process began this attempt in the home's own MLflow, and none works on it now."""
+    path = _lock_in(home, attempt)
+    if os.access(path.parent, os.W_OK) and path.exists():
+        with suppress(Timeout), FileLock(path, blocking=False):
+            return True
+    return False
+
+
+def _lock_file(connection: "Connection", attempt: str) -> Path:
     if connection.is_server:
         # A copy of the home sees the same runs, and must not take its locks for the real ones.
         attempt = digest_of([attempt, str(connection.home)])
-    return connection.home / _LOCKS / attempt[:24]
+    return _lock_in(connection.home, attempt)
+
+
+def _lock_in(home: Path, attempt: str) -> Path:
+    return home / _LOCKS / attempt[:24]

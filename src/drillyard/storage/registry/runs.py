@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from drillyard.storage.registry.connection import Connection
 from drillyard.storage.registry.relocation import ATTEMPT_TAG
+
+if TYPE_CHECKING:
+    from drillyard.storage.registry.connection import Connection
 
 #: What a sweep says about a trial.
 TRIAL_TAG = "drillyard.trial"
@@ -28,7 +30,7 @@ class TrackedRun:
     trial: str
 
 
-def tracked_runs(connection: Connection, experiment: str | None = None) -> Iterator[TrackedRun]:
+def tracked_runs(connection: "Connection", experiment: str | None = None) -> Iterator[TrackedRun]:
     """Drillyard's runs, the newest first. Pages are fetched as they are needed."""
     client = connection.patient()
     with connection.errors():
@@ -44,22 +46,25 @@ def tracked_runs(connection: Connection, experiment: str | None = None) -> Itera
                 return
 
 
-def experiment_names(connection: Connection, name: str | None) -> dict[str, str]:
+def experiment_names(connection: "Connection", name: str | None) -> dict[str, str]:
     """The experiment of that name, or else all, by their ids."""
     client = connection.patient()
     listed = [client.get_experiment_by_name(name)] if name else client.search_experiments()
     return {experiment.experiment_id: experiment.name for experiment in listed if experiment}
 
 
+def start_time(milliseconds: int | None) -> datetime:
+    return datetime.fromtimestamp((milliseconds or 0) // 1000, UTC)
+
+
 def _tracked(run: Any, experiment: str) -> TrackedRun:
     info, data = run.info, run.data
-    started = datetime.fromtimestamp((info.start_time or 0) // 1000, UTC)
     return TrackedRun(
         id=info.run_id,
         name=info.run_name,
         experiment=experiment,
         status=info.status,
-        started=started,
+        started=start_time(info.start_time),
         metrics=data.metrics,
         trial=data.tags.get(TRIAL_TAG, ""),
     )

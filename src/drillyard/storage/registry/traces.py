@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Any
 
+from drillyard.storage.keys import code_digest
 from drillyard.storage.records.manifest import digest_of
 from drillyard.storage.records.transcripts import Transcript
 from drillyard.storage.registry.connection import Connection
@@ -24,10 +25,11 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 MAX_TRACES = 100
 #: What a slow server has not taken by then is left out.
 MAX_SECONDS = 30.0
-#: On the run, once all of its traces are whole.
+#: On the run, once all of its traces are whole. It digests what they hold.
 _DONE_TAG = "drillyard.traces"
 _SPANS_PER_CALL = 200
 _FIRST_WITH_ASSESSMENTS = (3, 2)
+_FIRST_WITH_LINKS = (3, 4)
 
 
 def chosen_for_traces(episodes: Sequence[Transcript]) -> list[Transcript]:
@@ -40,16 +42,21 @@ def chosen_for_traces(episodes: Sequence[Transcript]) -> list[Transcript]:
 def log_traces(
     connection: Connection, run_id: str, episodes: Sequence[Transcript], model_id: str | None
 ) -> None:
-    """Logs each episode that the run has no trace of yet. It waits out no outage."""
+    """Logs each episode that the run has no trace of yet. It waits out no outage.
+
+    A run that has reused an earlier one's episodes is linked to that one's traces.
+    """
     deadline = time.monotonic() + MAX_SECONDS
     now = int(time.time() * 1000)
     # MLflow lists the newest first.
     traces = [TracedEpisode(run_id, episode, now - index) for index, episode in enumerate(episodes)]
     run = connection.client.get_run(run_id)
-    done = digest_of([trace.key for trace in traces])[:12]
+    done = digest_of([repr(episodes), model_id, code_digest(__name__)])[:24]
     if run.data.tags.get(_DONE_TAG) == done:
         return
     writer = _Writer(connection, run, model_id)
+    if writer.link_to_earlier(done, len(traces)):
+        traces = []
     for count, trace in enumerate(traces):
         if time.monotonic() > deadline:
             writer.flush()
@@ -67,17 +74,32 @@ class _Writer:
 
     def __init__(self, connection: Connection, run: Any, model_id: str | None) -> None:
         self._uri = connection.uri
+        self._client = connection.client
         self._store = connection.client._tracking_client.store
         self._experiment = run.info.experiment_id
-        self._links = {"mlflow.sourceRun": run.info.run_id}
+        self._run_id = run.info.run_id
+        self._links = {"mlflow.sourceRun": self._run_id}
         if model_id:
             self._links["mlflow.modelId"] = model_id
         release = connection.server_release()
         self._assesses = release is None or release >= _FIRST_WITH_ASSESSMENTS
-        of_the_run = f"request_metadata.`mlflow.sourceRun` = '{run.info.run_id}'"
-        found, _ = self._store.search_traces([self._experiment], of_the_run, 2 * MAX_TRACES)
-        self._begun = {info.tags.get(EPISODE_TAG): info for info in found}
+        self._can_link = release is None or release >= _FIRST_WITH_LINKS
+        self._begun = {info.tags.get(EPISODE_TAG): info for info in self._traces_of(self._run_id)}
         self._waiting: list[tuple[Any, list[dict[str, Any]]]] = []
+
+    def link_to_earlier(self, done: str, count: int) -> bool:
+        """Links the run to the same traces of an earlier one, if that still has them all."""
+        if not self._can_link:
+            return False
+        alike = f"tags.`{_DONE_TAG}` = '{done}'"
+        for earlier in self._client.search_runs([self._experiment], alike, max_results=1):
+            found = self._traces_of(earlier.info.run_id)
+            ids = {info.trace_id for info in found if EPISODE_TAG in info.tags}
+            has_others = any(info.trace_id not in ids for info in self._begun.values())
+            if len(ids) == count and not has_others:
+                self._client.link_traces_to_run(sorted(ids), self._run_id)
+                return True
+        return False
 
     def add(self, trace: TracedEpisode) -> None:
         """Begins a trace, and queues its spans, which an interrupted attempt may have left out."""
@@ -103,6 +125,12 @@ class _Writer:
                     info.tags["mlflow.artifactLocation"], tracking_uri=self._uri
                 )
                 files.upload_trace_data(json.dumps({"spans": spans}))
+
+    def _traces_of(self, run_id: str) -> list[Any]:
+        """Those that are linked to the run count too."""
+        of_the_run = f"request_metadata.`mlflow.sourceRun` = '{run_id}'"
+        found, _ = self._store.search_traces([self._experiment], of_the_run, 2 * MAX_TRACES)
+        return found
 
     def _info(self, trace: TracedEpisode) -> Any:
         prompt, answer = trace.previews

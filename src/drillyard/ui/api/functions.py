@@ -76,7 +76,7 @@ def run(
             raise InputError(f"until is {until!r}, which is no step. {suggest(str(until), Step)}")
         needs_model = Step.TRAIN in Step(until).and_earlier()
         context, file = open_recipe(
-            recipe, overrides, data, rewards, agent, needs_model=needs_model
+            recipe, overrides, data, rewards, agent, needs_model=needs_model, for_run=True
         )
 
         from drillyard.cluster.webhook import notify_move

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from drillyard.core.recipe.loading import build_recipe, read_settings, set_key
 from drillyard.core.recipe.secrets import named_secrets, require_no_secret
 from drillyard.core.recipe.task_files import AGENT_OPTIONS, task_folder
 from drillyard.core.recipe.yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml
+from drillyard.core.startup import importing
 from drillyard.ui.api.rows import rows_as_lines
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ def open_recipe(
     agent: Any = None,
     *,
     needs_model: bool,
+    for_run: bool = False,
 ) -> tuple["Context", Path | None]:
     """The context, and the recipe's file if one had to be written."""
     if not isinstance(source, str | os.PathLike | Mapping):
@@ -52,11 +55,19 @@ def open_recipe(
         recipe = load_recipe(label, assignments)
         file = None
 
-    from drillyard.pipeline.resolve import resolve
-    from drillyard.storage.workspace import workspace_from_environment
+    # Once a user's code is loaded, every file that is opened is traced, which slows imports.
+    with importing():
+        from drillyard.pipeline.resolve import resolve
+        from drillyard.storage.workspace import workspace_from_environment
+
+        workspace = workspace_from_environment()
+        if for_run:
+            import_module("drillyard.pipeline.local")
+            if not workspace.tracking_uri:
+                import_module("drillyard.storage.registry.database")
 
     with blaming(label):
-        return resolve(recipe, workspace_from_environment(), needs_model=needs_model), file
+        return resolve(recipe, workspace, needs_model=needs_model), file
 
 
 def _task_values(data: Any = None, rewards: Any = None, agent: Any = None) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Finding a run by its name, and saying in a line what each run was."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -16,13 +15,11 @@ from drillyard.storage.records.plan import Plan, StepRecord, run_key
 from drillyard.storage.records.promotion import DECISION, Decision
 from drillyard.storage.records.scores import MERGED, TRAINED
 from drillyard.storage.records.steps import Step
+from drillyard.storage.registry.runs import TrackedRun
 from drillyard.storage.results import is_removed
 from drillyard.storage.store import Store
 from drillyard.storage.transcripts import training_steps
 from drillyard.storage.workspace import Workspace
-
-if TYPE_CHECKING:
-    from drillyard.storage.registry.runs import TrackedRun
 
 _SHORTEST_ID = 6
 #: So many further runs are searched for the one before a listed run.
@@ -46,7 +43,7 @@ class RunSummary(BaseModel):
 
 def list_runs(workspace: Workspace, recipe: str | None, limit: int) -> list[RunSummary]:
     """The latest runs, the newest first."""
-    runs = list(islice(_runs(workspace, recipe), limit + _LOOKED_BACK))
+    runs = list(_runs(workspace, recipe, limit + _LOOKED_BACK))
     summaries = []
     for index, run in enumerate(runs[:limit]):
         earlier = (other for other in runs[index + 1 :] if other.experiment == run.experiment)
@@ -80,17 +77,13 @@ def finished_steps(store: Store, run_id: str) -> dict[Step, StepRecord]:
     return {step: record for step, record in records.items() if record}
 
 
-def _runs(workspace: Workspace, recipe: str | None) -> Iterator["TrackedRun"]:
-    if not workspace.has_mlflow:
-        return iter(())
-    from drillyard.storage.registry.attempts import end_killed_runs
-    from drillyard.storage.registry.runs import tracked_runs
-
-    end_killed_runs(workspace.registry.connection, recipe)
-    return tracked_runs(workspace.registry.connection, recipe)
+def _runs(
+    workspace: Workspace, recipe: str | None, limit: int | None = None
+) -> Iterable[TrackedRun]:
+    return workspace.overview.runs(recipe, limit) if workspace.has_mlflow else ()
 
 
-def _summary(store: Store, run: "TrackedRun", previous: "TrackedRun | None") -> RunSummary:
+def _summary(store: Store, run: TrackedRun, previous: TrackedRun | None) -> RunSummary:
     records = finished_steps(store, run.id)
     scored = records.get(Step.EVALUATE)
     scores = {}
@@ -110,7 +103,7 @@ def _summary(store: Store, run: "TrackedRun", previous: "TrackedRun | None") -> 
     )
 
 
-def _state(store: Store, run: "TrackedRun", records: dict[Step, StepRecord]) -> str:
+def _state(store: Store, run: TrackedRun, records: dict[Step, StepRecord]) -> str:
     if run.status == "FINISHED":
         return _finished_state(store, run, records)
     if run.status == "KILLED" and run.trial:
@@ -127,7 +120,7 @@ def _state(store: Store, run: "TrackedRun", records: dict[Step, StepRecord]) -> 
     return f"{verb} {current}"
 
 
-def _finished_state(store: Store, run: "TrackedRun", records: dict[Step, StepRecord]) -> str:
+def _finished_state(store: Store, run: TrackedRun, records: dict[Step, StepRecord]) -> str:
     if Step.PROMOTE not in records:
         return f"ended after {list(records)[-1]}" if records else "ended"
     manifest = records[Step.PROMOTE].manifest

@@ -60,8 +60,8 @@ def _models() -> list[dict[str, Any]]:
     workspace = workspace_from_environment()
     if not workspace.has_mlflow:
         return []
-    registry = workspace.registry
-    return [{"name": name, "aliases": registry.aliases(name)} for name in registry.names()]
+    overview = workspace.overview
+    return [{"name": name, "aliases": overview.aliases(name)} for name in overview.names()]
 
 
 def _cell(value: object) -> str:

@@ -1,7 +1,6 @@
 """The `drillyard` program."""
 
 import atexit
-import gc
 import os
 import sys
 import threading
@@ -13,6 +12,7 @@ import typer
 
 from drillyard.core import certificates
 from drillyard.core.credentials import redact
+from drillyard.core.startup import own_process
 from drillyard.core.version import __version__
 from drillyard.ui.cli import (
     auditing,
@@ -88,8 +88,7 @@ def _run() -> None:
 
 
 def main() -> None:
-    # At the default rate, collecting garbage takes a fifth of the time of the libraries' imports.
-    gc.set_threshold(100_000)
+    own_process()
     threading.excepthook = lambda failure: _report(failure.exc_value)
     certificate_folder = os.environ.get(certificates.FOLDER_VARIABLE)
     if certificate_folder:

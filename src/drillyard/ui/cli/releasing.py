@@ -74,12 +74,12 @@ def history(
     with command_result(as_json) as result:
         moment = None if at is None else _moment(at)
 
-        from drillyard.release.promotion.log import PromotionLog, moves_until
+        from drillyard.release.promotion.log import MoveReader, moves_until
         from drillyard.storage.workspace import workspace_from_environment
         from drillyard.ui.cli.release_views import show_history
 
         workspace = workspace_from_environment()
-        moves = PromotionLog(workspace.store, workspace.registry, name).moves()
+        moves = MoveReader(workspace.store, workspace.overview, name).moves()
         if moment:
             moves = moves_until(moves, moment)
         champion = f"models:/{name}/{moves[-1].version}" if moves else None
