@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from math import ceil
@@ -12,6 +13,7 @@ from typing import Any
 
 import ours
 import stock
+import torch
 from measures import Evaluation, Timing, matrix_rate
 from workloads import NAMES, Workload
 
@@ -25,7 +27,14 @@ COLUMNS = "| | Step | Sampling | Update | Tokens sampled, updated | Answers | Fl
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """So that its peak memory is its own."""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(_timed_fairly, function, *arguments).result()
+
+
+def _timed_fairly(function: Callable[..., Any], *arguments: Any) -> Any:
+    """On one thread of a CPU, every stopwatch counts processor time, which other programs hardly disturb."""
+    if torch.get_num_threads() == 1 and not torch.cuda.is_available():
+        time.perf_counter = time.process_time
+    return function(*arguments)
 
 
 def mean(timings: Sequence[Timing], field: str = "seconds") -> float:

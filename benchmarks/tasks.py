@@ -58,3 +58,15 @@ class Stories(Environment):
 
     def start(self, scenario: Scenario) -> Episode:
         return Story(scenario.payload["prompt"])
+
+
+class Letters(Stories):
+    """Prompts of about 160 tokens that differ from their first word on, and free answers."""
+
+    def scenario(self, episode: str, difficulty: str, span: Span, rng: Random) -> Mapping[str, Any]:
+        orders = [
+            f"{rng.choice(GOODS).title()} number {rng.randint(100, 999)} reached the {rng.choice(PLACES)} "
+            f"{rng.randint(2, 9)} days late."
+            for _ in range(9)
+        ]
+        return {"prompt": " ".join([*orders, "Write to the customer about these orders."])}

@@ -14,10 +14,19 @@ from drillyard.envs.catalogue import make_environment
 from drillyard.envs.splits import draw_scenarios
 from drillyard.envs.tools import Call, calls_text
 
-NAMES = ("decisions", "episodes", "worst", "windowed")
+NAMES = ("decisions", "episodes", "free", "worst", "windowed", "hybrid")
 TOOL_TURNS = 3
 #: Shorter than the prompts, so that it hides something.
 WINDOW = 64
+_KEPT_IN_HYBRID = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
+)
+_HYBRID = {
+    "num_hidden_layers": 24,
+    **{"linear_num_key_heads": 9, "linear_num_value_heads": 9, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+}
 _TASKS = Path(__file__).with_name("tasks.py")
 _DECISIONS = (
     "env={id: logiflow, options: {sight: 1, layouts: false, traffic: false}}",
@@ -52,6 +61,14 @@ class Workload:
         own = {
             "decisions": [],
             "windowed": [],
+            # Random weights learn no form in a warm start, so every answer runs to this limit.
+            "hybrid": ["train.warm_start_steps=0"],
+            "free": [
+                f"env={json.dumps({'id': f'{_TASKS}:Letters'})}",
+                "train.scenarios_per_step=2",
+                "train.warm_start_steps=0",
+                "train.max_new_tokens=32",
+            ],
             "episodes": [
                 f"env={json.dumps({'id': f'{_TASKS}:Warehouse', 'max_turns': TOOL_TURNS + 1, 'options': options})}",
                 "train.scenarios_per_step=2",
@@ -89,6 +106,8 @@ class Workload:
             self._give_the_base_a_tool_template()
         if self.name == "windowed":
             self._give_the_base_a_window()
+        if self.name == "hybrid":
+            self._make_the_base_a_hybrid()
         recipe, (env, scenarios) = self.recipe(), self.task()
         with Learner(LearnerSettings.of(recipe), self.base()) as learner:
             teacher = env.scripts().legal or _look_at_random
@@ -106,6 +125,19 @@ class Workload:
         config = json.loads((self.base() / "config.json").read_bytes())
         config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": WINDOW}
         self._replace_in_base("config.json", json.dumps(config))
+
+    def _make_the_base_a_hybrid(self) -> None:
+        """Qwen3.5's layers, three of four recurrent, with the base's tokenizer and about as many weights."""
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+        original = AutoConfig.from_pretrained(self.base())
+        tokenizer = AutoTokenizer.from_pretrained(self.base())
+        kept = {name: getattr(original, name) for name in _KEPT_IN_HYBRID}
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_5_text", **kept, **_HYBRID))
+        model.to(torch.bfloat16).save_pretrained(self.folder / "base")
+        tokenizer.save_pretrained(self.folder / "base")
 
     def _replace_in_base(self, name: str, text: str) -> None:
         original, copy = self.base(), self.folder / "base"
