@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ _PROBE = [
     TokenRow((11, 12, 13, 14, 15, 16), tuple(range(first, first + 8))) for first in (20, 30, 40)
 ]
 _MEAN_LOGPROB_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.15}
+#: A sharp model may be off by this many times what rounding does to it, up to so many tolerances.
+#: One that ignores the tree is off by five to ten times.
+_MOST_ROUNDINGS, _MOST_TOLERANCES = 1.5, 4
 #: PyTorch raises these as plain RuntimeErrors.
 _DEVICE_FAULT = re.compile(r"CUDA (\w+ )?error|CUBLAS_STATUS|cuDNN error|NCCL error", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
@@ -83,7 +87,7 @@ def _probed_tree(plain: Engine) -> TreeEngine:
     try:
         tree = TreeEngine(model, plain.grammars, plain.stop_ids, plain.token_budget, plain.dtype)
         error = (tree.score(_PROBE).logprobs_rt - expected_rt).abs().mean().item()
-        if not error <= _MEAN_LOGPROB_TOLERANCE[plain.dtype]:  # It may be NaN.
+        if not _is_rounding(error, plain, expected_rt):
             raise _ObstacleError(f"its log-probabilities over a tree are off by {error:.2g}")
         if _announced_windows(tree) != _configured_windows(config):
             raise _ObstacleError(
@@ -93,6 +97,28 @@ def _probed_tree(plain: Engine) -> TreeEngine:
         _require_sound_device(failure)
         raise _ObstacleError(f"it cannot run over a tree ({_described(failure)})") from failure
     return tree
+
+
+def _is_rounding(error: float, plain: Engine, expected_rt: Tensor) -> bool:
+    """Whether rounding explains a mean error in the probe. It may be NaN."""
+    tolerance = _MEAN_LOGPROB_TOLERANCE[plain.dtype]
+    if error <= tolerance:
+        return True
+    if not error <= _MOST_TOLERANCES * tolerance:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    rounding = torch.finfo(plain.dtype).eps / 2
+
+    def round_otherwise(_: Any, __: Any, outputs: Tensor) -> Tensor:
+        errors = rounding * torch.randn(outputs.shape, generator=generator)
+        return (outputs * (1 + errors.to(outputs.device))).to(outputs.dtype)
+
+    with ExitStack() as hooks:
+        for module in plain.model.modules():
+            if isinstance(module, torch.nn.Linear) or hasattr(module, "base_layer"):
+                hooks.enter_context(module.register_forward_hook(round_otherwise))
+        noise = (plain.score(_PROBE).logprobs_rt - expected_rt).abs().mean().item()
+    return error <= _MOST_ROUNDINGS * noise
 
 
 def _restorer(model: Any) -> Callable[[], None]:
