@@ -13,7 +13,7 @@ from unittest import mock
 
 from workloads import Workload
 
-from drillyard.engine.tree import cpu_decoding, fused, lora
+from drillyard.engine.tree import blocks, cpu_decoding, fused, packing
 from drillyard.engine.tree.engine import ON_CPU
 from drillyard.envs.rollout.loop import play
 from drillyard.train.inputs import LearnerSettings
@@ -39,7 +39,8 @@ SHORTCUTS: dict[str, tuple[str, list[str], Switch]] = {
     "lanes": ("worst", [], patched(cpu_decoding, "UNSHARED_PASSES", 10**9)),
     # Only fused layers fill the activation cache, so this turns that off too.
     "fused": ("worst", [], patched(fused.FusedLayers, "sampling", lambda _: nullcontext())),
-    "lora": ("worst", ["train.max_new_tokens=48"], patched(lora, "_same_type", lambda _: False)),
+    "blocks": ("free", [], patched(blocks._Block, "_is_ready", lambda _: False)),
+    "packing": ("free", [], patched(packing, "PASSES_BEFORE_PACKING", 10**9)),
 }
 
 

@@ -83,7 +83,13 @@ def test_models_that_ignore_a_tree_fall_back_and_still_score_correctly(tiny, arc
 def test_a_window_that_is_only_in_the_mask_is_noticed(tiny, monkeypatch):
     attend = passes._attend
     monkeypatch.setattr(passes, "_attend", lambda *args, sliding_window=None, **kwargs: attend(*args, **kwargs))
-    assert learner(tiny("mistral", sliding_window=24)).engine.name == "plain"
+    assert learner(tiny("phi3", sliding_window=24)).engine.name == "plain"
+
+
+def test_a_window_that_the_model_ignores_is_not_applied(tiny):
+    made = learner(tiny("llama", sliding_window=24))
+    row = TokenRow(tuple(range(10, 70)), (5, 6, 7))
+    assert_close(made.engine.token_logprobs([row]), [reference_scores(made.engine.model, row)[0].tolist()])
 
 
 def test_rows_beyond_the_short_position_encoding_score_as_they_do_alone(tiny):

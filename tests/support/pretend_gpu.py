@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from drillyard.engine.base import Engine
-from drillyard.engine.tree import attention, fused, lanes, lora
+from drillyard.engine.tree import attention, lanes, lora, stacks
 from drillyard.train.learner import add_adapter
 
 QWEN2 = {"model_type": "qwen2", "num_key_value_heads": 2, "vocab_size": 151936, "tie_word_embeddings": True}
@@ -113,7 +113,7 @@ class PretendGpu(TorchDispatchMode):
             return kernel(query, key, value, bias, query.requires_grad, scale=scale)[0]
 
         patches = [
-            *(mock.patch.object(module, "linear", self._linear) for module in (torch.nn.functional, fused, lora)),
+            *(mock.patch.object(module, "linear", self._linear) for module in (torch.nn.functional, stacks, lora)),
             mock.patch.object(Engine, "precision", lambda engine: self._autocast()),
             mock.patch.object(lora, "_same_type", lambda inputs: True),
             mock.patch.object(attention, "has_flash_attention", lambda device: True),

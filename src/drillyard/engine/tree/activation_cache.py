@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -65,33 +66,36 @@ class ActivationCache:
         finally:
             self._placement = None
 
-    def keep(self, layer: object, outputs: Tensor) -> None:
-        if self._keeping is None or outputs.shape[:-1] != (1, self._keeping):
+    def keep(self, layer: object, outputs_no: Tensor) -> None:
+        count = self._keeping
+        if count != outputs_no.shape[0]:
             return
-        if layer not in self._outputs:
-            self._outputs[layer] = _Outputs(outputs.new_empty(self.room, outputs.shape[-1]))
-        kept = self._outputs[layer]
+        kept = self._outputs.get(layer)
+        if kept is None:
+            kept = _Outputs(outputs_no.new_empty(self.room, outputs_no.shape[1]))
+            self._outputs[layer] = kept
         end = len(self._nodes)
-        kept.rows_no[end - self._keeping : end] = outputs[0]
-        kept.count += self._keeping
+        kept.rows_no[end - count : end] = outputs_no
+        kept.count += count
 
     def recall(
-        self, layer: object, inputs: Tensor, compute: Callable[[Tensor], Tensor]
-    ) -> Tensor | None:
-        """The layer's outputs, without a graph. `compute` supplies the rows that were not kept."""
+        self, layer: object, inputs_ni: Tensor, compute: Callable[[Tensor], Tensor]
+    ) -> Callable[[], Tensor] | None:
+        """A function that gathers the layer's outputs. `compute` supplies the rows not kept."""
         placement = self._placement
         if placement is None or layer not in self._outputs:
             return None
         kept = self._outputs[layer]
         # An expert sees a choice of tokens, and a shared layer runs twice in a pass.
-        if inputs.shape[:-1] != (1, len(placement.rows_n)) or kept.count != len(self._nodes):
+        if len(inputs_ni) != len(placement.rows_n) or kept.count != len(self._nodes):
             return None
+        gather = partial(kept.rows_no.index_select, 0, placement.rows_n)
         missing_m = placement.missing_m
+        if not len(missing_m):
+            return gather
         with torch.no_grad():
-            outputs_1no = kept.rows_no[None].index_select(1, placement.rows_n)
-            if len(missing_m):
-                outputs_1no[0].index_copy_(0, missing_m, compute(inputs[0, missing_m]))
-        return outputs_1no
+            computed_mo = compute(inputs_ni.index_select(0, missing_m))
+        return lambda: gather().index_copy_(0, missing_m, computed_mo)
 
     def _place(self, twins: Indices) -> _Placement | None:
         # The last entry stands for the nodes that have no twin.

@@ -258,6 +258,7 @@ def _attend_masked(
         )
     # In 16 bits, a CPU's plain products beat its fused kernel on blocks this small.
     # Heads that share keys share one product.
-    scores_gnk = (query_1hqd.reshape(groups, -1, width) * scale) @ key_1gkd[0].mT
+    scores_gnk = torch.bmm(query_1hqd.reshape(groups, -1, width) * scale, key_1gkd.squeeze(0).mT)
     weights_gnk = (scores_gnk.view(heads, queries, -1) + bias_qk).softmax(dim=2).view_as(scores_gnk)
-    return (weights_gnk.to(value_1gkd.dtype) @ value_1gkd[0]).view(1, heads, queries, -1)
+    outputs_gnd = torch.bmm(weights_gnk.to(value_1gkd.dtype), value_1gkd.squeeze(0))
+    return outputs_gnd.view(1, heads, queries, -1)

@@ -18,6 +18,7 @@ from drillyard.engine.sequence_state import SequenceState
 from drillyard.engine.tree import cpu_decoding, gpu_decoding
 from drillyard.engine.tree.activation_cache import ActivationCache
 from drillyard.engine.tree.attention import TreeLayout
+from drillyard.engine.tree.blocks import install_blocks
 from drillyard.engine.tree.fused import FusedLayers
 from drillyard.engine.tree.lora import patch_lora
 from drillyard.engine.tree.passes import enable_layouts, run_pass
@@ -69,11 +70,22 @@ class TreeEngine(PlainEngine):
         mark_recomputed_layers(model)
         patch_lora(model, self._activations)
         # FSDP2 owns the memory of a sharded model's weights.
-        self._fused = None if self.sharded else FusedLayers(model, self._activations)
+        self._fused = None
+        if not self.sharded:
+            self._fused = FusedLayers(self.network, self.dtype, self._activations)
+            if self.device.type == "cpu":
+                install_blocks(model, self._fused)
         self.cache_tokens = cache_tokens(model, self.dtype)
 
     def reset_cache(self) -> None:
         self._cache.clear()
+        self._free_sampling()
+
+    def _free_sampling(self) -> None:
+        """Frees what only sampling needs."""
+        self._cache.free_states()
+        if self._fused:
+            self._fused.packed.clear()
 
     def start(self, request: SamplingRequest) -> SequenceState:
         speculate = self.shortcuts.speculates
@@ -102,7 +114,7 @@ class TreeEngine(PlainEngine):
     @contextmanager
     def updating(self, rows: Sequence[TokenRow]) -> Iterator[list[list[int]]]:
         batches = self.batches(rows)
-        self._cache.free_states()  # The update needs their memory.
+        self._free_sampling()
         self._prefix = self._run_shared_prefix(rows, len(batches))
         try:
             yield batches

@@ -1,5 +1,6 @@
 """LoRA layers without PEFT's overhead."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -48,10 +49,13 @@ def _forward(layer: Any, cache: ActivationCache, inputs: Tensor) -> Tensor:
         low_nr = linear(inputs_ni, down_ri)
         return outputs_no.addmm_(low_nr, up_or.to(outputs_no.dtype).T, alpha=scale)
 
-    recalled = cache.recall(layer, inputs, compute)
-    if recalled is not None:
-        return _Recalled.apply(inputs, down_ri, up_or, base.weight, scale, [recalled])  # type: ignore[no-untyped-call]
-    return compute(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], base.out_features)
+    inputs_ni = inputs.flatten(end_dim=-2)
+    recalled = cache.recall(layer, inputs_ni, compute)
+    if recalled is None:
+        outputs_no = compute(inputs_ni)
+    else:
+        outputs_no = _Recalled.apply(inputs_ni, down_ri, up_or, base.weight, scale, recalled)  # type: ignore[no-untyped-call]
+    return outputs_no.view(*inputs.shape[:-1], base.out_features)
 
 
 def _same_type(inputs: Tensor) -> bool:
@@ -71,24 +75,22 @@ class _Recalled(torch.autograd.Function):
         up_or: Tensor,
         weight_oi: Tensor,
         scale: float,
-        known: list[Tensor],
+        recalled: Callable[[], Tensor],
     ) -> Tensor:
-        # The outputs come in a list, since autograd forbids edits to an argument handed back.
         context.save_for_backward(inputs, down_ri, up_or, weight_oi)
         context.scale = scale
-        return known[0]
+        return recalled()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        gradient_no = gradients[0][0]
-        inputs, down_ri, up_or, weight_oi = (
+        gradient_no = gradients[0]
+        inputs_ni, down_ri, up_or, weight_oi = (
             saved.to(gradient_no.dtype) for saved in context.saved_tensors
         )
-        inputs_ni = inputs[0]
         gradient_nr = (gradient_no @ up_or) * context.scale
         for_down = gradient_nr.T @ inputs_ni
         for_up = gradient_no.T @ (linear(inputs_ni, down_ri) * context.scale)
         for_inputs = None
         if context.needs_input_grad[0]:
-            for_inputs = (gradient_no @ weight_oi).addmm_(gradient_nr, down_ri)[None]
+            for_inputs = (gradient_no @ weight_oi).addmm_(gradient_nr, down_ri)
         return for_inputs, for_down, for_up, None, None, None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: Their MLPs are `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and their norms take one argument.
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+#: Their layers are Llama's, but for biases, windows and norms of the heads.
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _REMAKE = "drillyard_remake"
 
 Remake = Callable[[], Tensor]
@@ -29,15 +29,20 @@ def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     if outputs.requires_grad:
         remakes = list(map(_pack, inputs))
         dtype = outputs.dtype
-        setattr(outputs, _REMAKE, lambda: function(*(remake() for remake in remakes)).to(dtype))
+        mark(outputs, lambda: function(*(remake() for remake in remakes)).to(dtype))
     return outputs
+
+
+def mark(tensor: Tensor, remake: Remake) -> None:
+    """Lets autograd keep this function in the tensor's place."""
+    setattr(tensor, _REMAKE, remake)
 
 
 def mark_recomputed_layers(model: Any) -> None:
     for module in model.modules():
-        if type(module).__name__ in (f"{family}MLP" for family in _FAMILIES):
+        if type(module).__name__ in (f"{family}MLP" for family in FAMILIES):
             module.forward = partial(_gated, module)
-        elif type(module).__name__ in (f"{family}RMSNorm" for family in _FAMILIES):
+        elif type(module).__name__ in (f"{family}RMSNorm" for family in FAMILIES):
             module.forward = partial(recomputed, partial(type(module).forward, module))
 
 

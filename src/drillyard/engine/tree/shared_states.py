@@ -18,10 +18,14 @@ class SharedStates:
 
     def __init__(self, states: Tensor, node_axis: int) -> None:
         self._total = _Total(states.shape, node_axis)
-        self._states = _Source.apply(states, self._total)  # type: ignore[no-untyped-call]
+        self._states = states
+        if states.requires_grad:
+            self._states = _Source.apply(states, self._total)  # type: ignore[no-untyped-call]
 
     def copies(self, nodes_k: Tensor) -> Tensor:
         """The states of these nodes, which may repeat."""
+        if not self._states.requires_grad:
+            return self._states.index_select(self._total.axis, nodes_k)
         return recomputed(partial(_Copies.apply, self._total, nodes_k), self._states)
 
 
