@@ -33,6 +33,8 @@ RUN apt-get update \
 # no GPU would see all of the node's.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# FlashInfer's sampler, which `vllm serve` takes by default, compiles with nvcc, and the image has none.
+ENV VLLM_USE_FLASHINFER_SAMPLER=0
 
 
 FROM ${FLAVOR}

@@ -156,7 +156,7 @@ def test_a_vllm_that_does_not_start_gives_its_reason(project, tmp_path):
     assert "No such architecture" in project.run(*BRIEF, "train.vllm={}", until="train", expect=1)["error"]
     launch = Launch(tmp_path, None, "bfloat16", 0, None, ())
     with mock.patch.dict(os.environ, project.environment):
-        assert start_server(load_recipe("logiflow"), launch) is None  # Nobody asked for it.
+        assert start_server(load_recipe("logiflow"), launch, 0.5) is None  # Nobody asked for it.
 
 
 def test_without_vllm_the_message_names_the_fix(project):

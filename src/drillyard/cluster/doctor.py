@@ -153,13 +153,13 @@ def _try_mlflow_run(workspace: Workspace) -> str:
 def _check_device(recipe: Recipe) -> Diagnosis:
     import torch
 
-    from drillyard.engine.models.hardware import choose_hardware
+    from drillyard.engine.models.hardware import choose_hardware, why_no_gpu
 
     hardware = choose_hardware(recipe.compute)
     if hardware.device == "cpu":
         if shutil.which("nvidia-smi") and recipe.compute.device == "auto":
-            problem = "An NVIDIA driver is installed, but PyTorch sees no GPU."
-            return "warning", f"{problem} Install its CUDA build."
+            problem = f"An NVIDIA driver is installed, but {why_no_gpu()}."
+            return "warning", f"{problem} Install a build that fits the driver, or a newer driver."
         return "ok", f"The CPU, with {torch.get_num_threads()} threads, in {hardware.precision}."
     try:
         ones = torch.ones(8, 8, device=hardware.device, dtype=hardware.dtype)

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import gather_object
 from torch import distributed
 
 Value = TypeVar("Value")
@@ -18,11 +17,17 @@ Value = TypeVar("Value")
 #: One process may wait this long for another's slow tools, or for its vLLM to start.
 PATIENCE = timedelta(hours=1)
 
+#: Carries Python's objects, and waits. In NCCL a process waits by spinning on its GPU, which vLLM
+#: may need meanwhile for the others' rollouts.
+_over_host: distributed.ProcessGroup | None = None
+
 
 def join(device: str) -> None:
     """Joins the processes that the launcher started with this one."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    global _over_host
+    if os.environ.get("WORLD_SIZE", "1") != "1" and _over_host is None:
         PartialState(cpu=device == "cpu", timeout=PATIENCE)
+        _over_host = distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def size() -> int:
@@ -80,12 +85,22 @@ def balanced(alone: Sequence[int], following: Sequence[int], count: int) -> list
 
 def gather(values: Iterable[Value]) -> list[Value]:
     """Every process's values, in the order of their ranks. It waits for all of them."""
-    return list(values) if size() == 1 else gather_object(list(values))
+    if size() == 1:
+        return list(values)
+    parts: list[list[Value]] = [[] for _ in range(size())]
+    distributed.all_gather_object(parts, list(values), _over_host)
+    return [value for part in parts for value in part]
+
+
+def from_team(value: Value, team: int) -> list[Value]:
+    """The values of the processes in this one's team. Each run of that many is a team."""
+    first = rank() - rank() % team
+    return gather([value])[first : first + team]
 
 
 def from_leader(value: Value, team: int) -> Value:
-    """The value of the first process in this one's team. Each run of that many is a team."""
-    return gather([value])[rank() - rank() % team]
+    """The value of the first process in this one's team."""
+    return from_team(value, team)[0]
 
 
 def broadcast(tensor: torch.Tensor) -> None:

@@ -1,6 +1,6 @@
 """From a gradient to new weights: float16's scaling, clipping, the optimiser and its schedule."""
 
-from math import ceil, inf
+from math import ceil, inf, isfinite
 from pathlib import Path
 from typing import Any, Self
 
@@ -85,6 +85,8 @@ class Optimiser:
             for group in groups:
                 group["lr"] = learning_rate
         metrics = {"grad_norm": sharding.whole(norm).item(), "learning_rate": groups[0]["lr"]}
+        if not isfinite(metrics["grad_norm"]):  # Float16 has overflowed, and JSON has no infinity.
+            del metrics["grad_norm"]
 
         scale = self._scaler.get_scale()
         self._scaler.step(self._optimizer)

@@ -39,6 +39,8 @@ class Shards:
         self._mesh = init_device_mesh(
             hardware.device, (machines, self.count), mesh_dim_names=("copy", "shard")
         )
+        for group in self._mesh.get_all_groups():  # They do not inherit the default group's.
+            group.set_timeout(distributed.PATIENCE)
 
     def split(self, model: Any, dtype: torch.dtype | None = None) -> None:
         """Moves a model to the GPUs a layer at a time, so that none holds all in that `dtype`."""

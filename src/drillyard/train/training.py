@@ -7,6 +7,7 @@ from pathlib import Path
 
 from drillyard.core.progress import say
 from drillyard.core.seeds import derive_seed
+from drillyard.envs.adapters.row_env import load_reward_models
 from drillyard.storage.keys import Identified, keyed_inputs
 from drillyard.storage.records.kinds import Kind
 from drillyard.storage.records.manifest import Manifest
@@ -61,6 +62,9 @@ def train(inputs: TrainingInputs, folder: Path) -> None:
     pauses = inputs.attempt.pause_at is not None
     # A checkpoint that one GPU wrote goes on as it began.
     shard = inputs.learner.compute.shard and (checkpoint is None or sharding.is_sharded(checkpoint))
+    if inputs.train.steps:
+        for entry in tasks:
+            load_reward_models(entry.task.env, training=True)
     learner = Learner(inputs.learner, inputs.base.value, start.weights, shard=shard)
     with learner, inputs.store.scratch() as scratch:
         trained = _Trained(TrainingHistory())

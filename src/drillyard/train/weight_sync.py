@@ -55,12 +55,15 @@ def start_sampler(
         return _BuiltIn(learner)
 
     team = min(launching.tensor_parallel_size(settings, hardware), distributed.local_size())
+    # vLLM takes the same share of each of a team's GPUs, so the fullest decides.
+    own_share = launching.spare_share(hardware, optimiser_bytes(learner.engine.model))
+    share = min(distributed.from_team(own_share, team))
     servers = cleanup.enter_context(ExitStack())
     address = None
     if distributed.rank() % team == 0:
         lora_rank = train.lora.rank if train.lora else 0
         launch = launching.launch_for(settings, hardware, learner.base, lora_rank)
-        server = launching.start_server(settings, launch, optimiser_bytes(learner.engine.model))
+        server = launching.start_server(settings, launch, share)
         if server:
             servers.push(server)
             address = server.client.address

@@ -25,14 +25,20 @@ def attach_own_adapter(model: Any, folder: Path) -> Any:
         }
     _prepare_embeddings(model, shapes, json.loads((folder / ADAPTER_CONFIG).read_bytes()))
     try:
-        adapted = PeftModel.from_pretrained(model, folder, key_mapping=_into_wrapper(model, shapes))
+        adapted = PeftModel.from_pretrained(
+            model, folder, torch_device="cpu", key_mapping=_into_wrapper(model, shapes)
+        )
         if adapted.active_peft_config.is_prompt_learning:
             raise ValueError("it tunes a prompt, which has no place in the weights")
     except (RuntimeError, ValueError) as error:
         raise _misfit(" ".join(str(error).split())[:300]) from error
     # PEFT only warns of tensors that fit no layer, and would leave them out.
     report = adapted.load_adapter(
-        folder, "default", key_mapping=_into_wrapper(model, shapes), strict_adapter_check="ignore"
+        folder,
+        "default",
+        torch_device="cpu",
+        key_mapping=_into_wrapper(model, shapes),
+        strict_adapter_check="ignore",
     )
     if report.unexpected_keys:
         raise _misfit(f"the base has no layer for {report.unexpected_keys[0]}")

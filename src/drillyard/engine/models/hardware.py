@@ -54,10 +54,21 @@ def _choose_device(compute: ComputeSettings) -> str:
         return "cuda"
     if compute.device != "cuda":
         return "cpu"
-    cause = "no GPU is visible"
+    raise InputError(
+        f"compute.device is cuda, but {why_no_gpu()}. Fix that, or set compute.device: cpu."
+    )
+
+
+def why_no_gpu() -> str:
+    """Why PyTorch has no GPU to use, as a clause."""
     if torch.version.cuda is None:
-        cause = "this build of PyTorch has no CUDA support"
-    raise InputError(f"compute.device is cuda, but {cause}. Fix that, or set compute.device: cpu.")
+        return "this build of PyTorch has no CUDA support"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # It tells a missing card from a driver that is too old.
+        cause = " ".join(str(error).split()).rstrip(".")
+        return f"PyTorch's build for CUDA {torch.version.cuda} cannot start: {cause}"
+    return "no GPU is visible"
 
 
 def _fastest_dtype(device: str) -> torch.dtype:

@@ -41,8 +41,9 @@ def load_model(
                 # Otherwise sampling repacks the weights, and later gradients are silently wrong.
                 module.support_avx512bf16_for_cpu = False
     if is_adapter:
+        # By way of the host, since safetensors takes "cuda" for the first GPU, in every process.
         model = PeftModel.from_pretrained(
-            model, weights, is_trainable=trainable, torch_device=hardware.device
+            model, weights, is_trainable=trainable, torch_device="cpu"
         )
     return model.eval()
 

@@ -1,5 +1,6 @@
 """Choosing between the built-in engine and vLLM, and starting vLLM as a recipe asks."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -77,23 +78,26 @@ def launch_for(
                 "which does not divide the visible GPUs. Lower it."
             )
     max_length = settings.decoding.max_context_tokens
-    return Launch(base, weights, hardware.precision, lora_rank, max_length, tuple(gpus))
+    attention = _attention_backend() if gpus else None
+    return Launch(base, weights, hardware.precision, lora_rank, max_length, tuple(gpus), attention)
 
 
-def start_server(
-    settings: SamplingSettings, launch: Launch, reserved_bytes: int = 0
-) -> VllmServer | None:
-    """Starts vLLM in the memory that is free but for `reserved_bytes`.
+def spare_share(hardware: Hardware, reserved_bytes: int = 0) -> float:
+    """Frees what this process does not use, and returns the share of its GPU that vLLM can have."""
+    release_memory()
+    if hardware.device != "cuda":
+        return 0.0
+    free, total = torch.cuda.mem_get_info()
+    return min(MOST_MEMORY_SHARE, (free - reserved_bytes - HEADROOM_BYTES) / total)
+
+
+def start_server(settings: SamplingSettings, launch: Launch, share: float) -> VllmServer | None:
+    """Starts vLLM in that share of each of its GPUs, unless the recipe names another.
 
     If nobody asked for it, it may fail, and the result is then None.
     """
-    release_memory()
-    share = _vllm(settings).gpu_memory_utilization or 0.0
-    if not share and launch.gpus:
-        free, total = torch.cuda.mem_get_info()
-        share = min(MOST_MEMORY_SHARE, (free - reserved_bytes - HEADROOM_BYTES) / total)
     try:
-        return VllmServer(launch, share)
+        return VllmServer(launch, _vllm(settings).gpu_memory_utilization or share)
     except (VllmError, InputError) as error:
         if asks_for_vllm(settings) and not _vllm(settings).url:
             raise
@@ -119,7 +123,7 @@ def playing_with_vllm(
     else:
         adapter = None
         launch = launch_for(settings, hardware, base, 0, weights)
-    server = _wake(launch) or start_server(settings, launch)
+    server = _wake(launch) or start_server(settings, launch, spare_share(hardware))
     if server is None:
         yield None
         return
@@ -136,6 +140,12 @@ def playing_with_vllm(
             idle_servers.append(server)
     while len(idle_servers) > MOST_IDLE:
         idle_servers.pop(0).close()
+
+
+def _attention_backend() -> str | None:
+    """On a B200 and its kin vLLM would take FlashInfer, which compiles its kernels with nvcc."""
+    major, _ = torch.cuda.get_device_capability()
+    return "TRITON_ATTN" if major == 10 and not shutil.which("nvcc") else None
 
 
 def _vllm(settings: SamplingSettings) -> VllmSettings:

@@ -69,6 +69,8 @@ class Launch:
     max_length: int | None
     #: By their numbers in this process. There are none on a CPU.
     gpus: Sequence[int]
+    #: The attention backend, if the choice is not left to vLLM.
+    attention: str | None = None
 
 
 def find_vllm() -> str | None:
@@ -87,6 +89,11 @@ class VllmServer(AbstractContextManager["VllmServer"]):
         if launch.lora_rank > LORA_RANKS[-1]:
             raise InputError(
                 f"vLLM takes no adapter above rank {LORA_RANKS[-1]}. Lower train.lora.rank."
+            )
+        if launch.lora_rank and launch.gpus and launch.precision == "float32":
+            raise InputError(
+                "On a GPU, vLLM applies adapters only in 16 bits. Set compute.precision: auto, or "
+                "remove train.vllm and compute.sampler."
             )
         say("  Starting vLLM.")
         self.launch = launch
@@ -181,6 +188,8 @@ def _options(launch: Launch, memory_share: float) -> list[str]:
     if launch.lora_rank:
         max_rank = min(rank for rank in LORA_RANKS if rank >= launch.lora_rank)
         options += ["--enable-lora", f"--max-lora-rank={max_rank}"]
+    if launch.attention:
+        options.append(f"--attention-backend={launch.attention}")
     if not launch.gpus:
         # On a CPU, vLLM 0.29 crashes when it splits the prompt of a request that has a seed.
         return [

@@ -397,6 +397,15 @@ def is_costly(env: Environment) -> bool:
     return isinstance(env, RowEnv) and env.is_costly
 
 
+def load_reward_models(env: Environment, *, training: bool) -> None:
+    """Loads them before their first use, by when another model may have taken the GPU's memory."""
+    if not isinstance(env, RowEnv):
+        return
+    for settings in env.options.reward:
+        if settings.model and (training or not settings.training_only):
+            env.reward_model(settings)
+
+
 def has_rows(env: Environment) -> TypeGuard[RowEnv]:
     """Whether its scenarios are the rows of a file. A tool class's may be its seeds instead."""
     if not (isinstance(env, RowEnv) and env.options.path):

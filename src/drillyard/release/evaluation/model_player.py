@@ -11,6 +11,7 @@ from drillyard.core.recipe.decoding import DecodingSettings
 from drillyard.core.recipe.training import ComputeSettings, TrainSettings, VllmSettings
 from drillyard.core.rows import TokenRow
 from drillyard.core.scenario import Scenario
+from drillyard.envs.adapters.row_env import load_reward_models
 from drillyard.envs.task import Trajectory, Watcher
 from drillyard.release.evaluation.as_served import AsServed
 from drillyard.release.evaluation.player import Player
@@ -129,6 +130,7 @@ class ModelPlayer(Player):
     def _sampler(self) -> "Sampler":
         from drillyard.engine.vllm.launching import playing_with_vllm
 
+        load_reward_models(self.setup.task.value.env, training=False)
         vllm = playing_with_vllm(self, self._hardware(), self.chat, *self.model.value)
         return self._vllm_server.enter_context(vllm) or self.engine
 
