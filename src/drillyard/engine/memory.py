@@ -7,6 +7,8 @@ import torch
 
 #: For the keys and values that sampling keeps.
 CPU_CACHE_BYTES = 512 * 1024**2
+#: A hybrid's token takes several times as much, and so would each answer's state in a padded batch.
+CPU_HYBRID_CACHE_BYTES = 2 * 1024**3
 #: Of what a GPU has left beside the weights and the optimiser. The prompts' cache and the lanes
 #: get this much each.
 GPU_CACHE_SHARE = 0.3
@@ -113,7 +115,11 @@ def cache_tokens(model: Any, dtype: torch.dtype) -> int:
     """
     shape = Shape.of(model.config)
     if model.device.type == "cpu":
-        return CPU_CACHE_BYTES // shape.cache_bytes(dtype)
+        # A recurrent layer keeps a token's inputs to its convolution, and about as much again.
+        convolutions = [module for module in model.modules() if isinstance(module, torch.nn.Conv1d)]
+        recurrent = 2 * sum(module.in_channels for module in convolutions) * dtype.itemsize
+        room = CPU_HYBRID_CACHE_BYTES if recurrent else CPU_CACHE_BYTES
+        return room // (shape.cache_bytes(dtype) + recurrent)
     weights = sum(_held(parameter) * parameter.element_size() for parameter in model.parameters())
     total = torch.cuda.get_device_properties(model.device).total_memory
     return gpu_cache_tokens(total - weights - optimiser_bytes(model), shape, dtype)

@@ -20,6 +20,7 @@ from drillyard.engine.memory import token_budget
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.tree.attention import TreeLayout
 from drillyard.engine.tree.engine import TreeEngine
+from drillyard.engine.tree.hybrids import RECURRENT_LAYERS, is_hybrid
 from drillyard.engine.tree.passes import IMPLEMENTATION, run_pass
 from drillyard.engine.trie import Trie
 
@@ -67,6 +68,8 @@ def build_engine(
 def known_obstacle(config: Any) -> str | None:
     """What keeps a model from the tree that a short probe would miss."""
     layer_types = set(getattr(config, "layer_types", None) or ())
+    if is_hybrid(config):
+        layer_types -= RECURRENT_LAYERS
     if layer_types - {"full_attention", "sliding_attention"}:
         return "some of its layers are recurrent, or attend in chunks"
     return None
@@ -163,7 +166,8 @@ def _configured_windows(config: Any) -> list[int | None]:
     """
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    attending = [kind for kind in kinds if kind not in RECURRENT_LAYERS]
+    return [window if kind == "sliding_attention" else None for kind in attending]
 
 
 def _announced_windows(engine: Engine) -> list[int | None]:

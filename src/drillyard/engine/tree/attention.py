@@ -27,13 +27,16 @@ CPU_BLOCK_WASTE = {torch.float32: 2000, torch.bfloat16: 24_000, torch.float16: 2
 GPU_BLOCK_WASTE = 4_000_000
 WASTE_PER_KEY = 16
 
-#: A layer's number, and 0 for its keys or 1 for its values.
+#: A layer's number, and 0 for its keys or 1 for its values. A recurrent layer has further ones.
 Slot = tuple[int, int]
 
 
 class Past(Protocol):
     def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1gnd: Tensor) -> Tensor:
         """Takes the states of a pass's nodes, and returns those of all `size` nodes, by index."""
+
+    def earlier(self, slot: Slot) -> Tensor | None:
+        """The states of the nodes before this pass, by index, if there are any."""
 
 
 def has_flash_attention(device: torch.device) -> bool:
@@ -52,9 +55,9 @@ class TreeLayout:
         past: Past | None = None,
     ) -> None:
         """`wanted` holds the nodes whose logits are needed. They come in the order of the pass."""
-        self._segments = [segment for segment in segments if segment.tokens]
+        self.segments = [segment for segment in segments if segment.tokens]
         self._device = device
-        self._past = past
+        self.past = past
         self.nodes = np.concatenate([segment.nodes for segment in segments])
         places = np.flatnonzero(np.isin(self.nodes, wanted))
         self.wanted_nodes = self.nodes[places]
@@ -77,9 +80,9 @@ class TreeLayout:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        if self._past is not None:
-            key_1gnd = self._past.extend((layer, 0), self._nodes_n, self._size, key_1gnd)
-            value_1gnd = self._past.extend((layer, 1), self._nodes_n, self._size, value_1gnd)
+        if self.past is not None:
+            key_1gnd = self.past.extend((layer, 0), self._nodes_n, self._size, key_1gnd)
+            value_1gnd = self.past.extend((layer, 1), self._nodes_n, self._size, value_1gnd)
         blocks = self._blocks(query_1hnd.dtype, key_1gnd.shape[3], value_1gnd.shape[3])
         parts = query_1hnd.split([block.size for block in blocks], dim=2)
         keys = blocks[0].shared(key_1gnd)
@@ -99,7 +102,7 @@ class TreeLayout:
         if not self._masked:
             waste = CPU_BLOCK_WASTE[dtype] if self._device.type == "cpu" else GPU_BLOCK_WASTE
             self._masked = [
-                _MaskedBlock(run, self._device) for run in related_runs(self._segments, waste)
+                _MaskedBlock(run, self._device) for run in related_runs(self.segments, waste)
             ]
         return self._masked
 
@@ -109,7 +112,7 @@ class TreeLayout:
             return []
         runs: list[list[Segment]] = [[]]
         keys = 0
-        for segment in self._segments:
+        for segment in self.segments:
             keys += len(segment.path)
             if runs[-1] and keys > MAX_GATHERED_KEYS:
                 runs.append([])

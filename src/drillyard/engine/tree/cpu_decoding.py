@@ -66,6 +66,8 @@ def _write_while_guessed(
 
 
 def _fit_lanes(sequences: Sequence[SequenceState], cache: PrefixCache) -> bool:
+    if any(kind > 1 for _, kind in cache.buffers):  # Lanes hold only keys and values.
+        return False
     longest = max(sequence.max_length for sequence in sequences)
     return len(sequences) * lane_length(longest) <= cache.limit
 

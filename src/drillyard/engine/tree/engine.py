@@ -15,7 +15,7 @@ from drillyard.engine.memory import cache_tokens
 from drillyard.engine.plain import PlainEngine
 from drillyard.engine.sampler import SamplingRequest
 from drillyard.engine.sequence_state import SequenceState
-from drillyard.engine.tree import cpu_decoding, gpu_decoding
+from drillyard.engine.tree import cpu_decoding, gpu_decoding, hybrids
 from drillyard.engine.tree.activation_cache import ActivationCache
 from drillyard.engine.tree.attention import TreeLayout
 from drillyard.engine.tree.blocks import install_blocks
@@ -62,11 +62,16 @@ class TreeEngine(PlainEngine):
     ) -> None:
         super().__init__(model, grammars, stop_ids, token_budget, dtype)
         self.shortcuts = ON_CPU if self.device.type == "cpu" else ON_GPU
-        self._longest_row = _longest_row(model.config.get_text_config())
+        config = model.config.get_text_config()
+        self._is_hybrid = hybrids.is_hybrid(config)
+        self._longest_row = _longest_encoded(config)
         self._activations = ActivationCache()
         self._cache = PrefixCache(self.network, self.device, self._activations)
         self._prefix: SharedPrefix | None = None
         enable_layouts(model)
+        if self._is_hybrid:
+            hybrids.enable_recurrence(model)
+            self._longest_row = min(self._longest_row, hybrids.LONGEST_ROW)
         mark_recomputed_layers(model)
         patch_lora(model, self._activations)
         # FSDP2 owns the memory of a sharded model's weights.
@@ -166,8 +171,9 @@ class TreeEngine(PlainEngine):
         return logits_nv, np.searchsorted(layout.wanted_nodes, nodes_c)
 
     def _decode(self, sequences: Sequence[SequenceState]) -> None:
-        long = [sequence for sequence in sequences if sequence.max_length > self._longest_row]
-        short = [sequence for sequence in sequences if sequence.max_length <= self._longest_row]
+        longest = self._longest_sampled()
+        long = [sequence for sequence in sequences if sequence.max_length > longest]
+        short = [sequence for sequence in sequences if sequence.max_length <= longest]
         super()._decode(long)
         if not short:
             return
@@ -179,8 +185,14 @@ class TreeEngine(PlainEngine):
             self.reset_cache()  # The trie may be ahead of the keys and values.
             raise
 
+    def _longest_sampled(self) -> float:
+        if not self._is_hybrid:
+            return self._longest_row
+        # Lanes cannot hold a recurrence, and a prompt that fills the cache would run alone.
+        return min(self._longest_row, self.cache_tokens // 2) if self.shortcuts.speculates else 0
 
-def _longest_row(config: Any) -> float:
+
+def _longest_encoded(config: Any) -> float:
     """The length beyond which a position encoding changes with the length of the whole batch."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":

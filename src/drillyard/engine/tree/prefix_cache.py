@@ -93,6 +93,9 @@ class PrefixCache:
             paths=[segment.path for segment in segments],
         )
 
+    def earlier(self, slot: Slot) -> Tensor | None:
+        return self.buffers.get(slot)
+
     def extend(self, slot: Slot, nodes_n: Tensor, size: int, states_1gnd: Tensor) -> Tensor:
         """Stores the states of these nodes, and returns a buffer with those of at least `size`."""
         buffer = self.buffers.get(slot)

@@ -20,6 +20,9 @@ class _Recorder:
         self.states.setdefault(slot, states_1gnd)
         return states_1gnd
 
+    def earlier(self, slot: Slot) -> None:
+        return None
+
 
 class SharedPrefix:
     """A prefix that runs forwards once before the trees, and backwards once after them.
@@ -50,6 +53,9 @@ class SharedPrefix:
             self._cuts[slot],
             states_1gnd,
         )
+
+    def earlier(self, slot: Slot) -> Tensor:
+        return self._cuts[slot]
 
     def backward(self) -> None:
         reached = {slot: cut.grad for slot, cut in self._cuts.items() if cut.grad is not None}

@@ -13,7 +13,12 @@ from torch.nn.functional import linear
 
 from drillyard.engine.tree.lora import active_factors
 
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 #: An adapter's first and second factor, and its scale.
 Factors = tuple[Tensor, Tensor, float]
