@@ -77,3 +77,10 @@ def test_the_turns_of_an_episode_share_one_tree():
     turns = [(episode,) * length for episode in (1, 2) for length in (2, 6, 8)]
     for budget in (3, 10):
         assert pack_shared(turns, budget) == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_prompts_answers_stay_in_one_pass_where_that_costs_little_room():
+    prompts = [(*range(200), *[number] * 130) for number in range(12)]
+    sequences = [(*prompt, answer, 1, 2, 3, 4) for prompt in prompts for answer in range(8)]
+    groups = pack_shared(sequences, 1024)  # Four prompts, and four answers to a fifth, would fit.
+    assert [sorted(group) for group in groups] == [list(range(first, first + 32)) for first in (0, 32, 64)]

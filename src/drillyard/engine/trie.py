@@ -3,13 +3,16 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, zip_longest
+from itertools import chain, pairwise
 
 import numpy as np
 
 from drillyard.core.rows import Indices
 
 Tokens = tuple[int, ...]
+
+#: A pass may leave this many tokens of its budget unused, to spare the next pass one token.
+_ROOM_WORTH_A_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -153,29 +156,36 @@ def pack_shared(sequences: Sequence[Tokens], token_budget: int) -> list[list[int
 
     A sequence that another continues, as a later turn does an earlier, goes with that one for free.
     A sequence longer than the budget must go whole, and may take half a budget more along.
+    A group ends where the next repeats little of it, so a prompt's answers mostly stay together.
     """
-    groups: list[list[int]] = []
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    previous: Tokens = ()
-    waiting = []
-    size = 0
-    for index, following in zip_longest(order, order[1:]):
-        sequence = sequences[index]
-        waiting.append(index)
-        if following is not None and sequences[following][: len(sequence)] == sequence:
-            continue
+    leaves: list[Tokens] = []
+    members: list[list[int]] = []
+    for index in order:
+        if not leaves or sequences[index][: len(leaves[-1])] != leaves[-1]:
+            leaves.append(())
+            members.append([])
+        leaves[-1] = sequences[index]
+        members[-1].append(index)
+    bounds = [0]
+    while bounds[-1] < len(leaves):
+        bounds.append(_end_of_group(leaves, bounds[-1], token_budget))
+    return [list(chain(*members[first:end])) for first, end in pairwise(bounds)]
+
+
+def _end_of_group(leaves: Sequence[Tokens], first: int, token_budget: int) -> int:
+    size = len(leaves[first])
+    #: For each possible end, what the next group would repeat, less the worth of the room used.
+    costs = {}
+    for end in range(first + 1, len(leaves)):
+        length = len(leaves[end])
         # In sorted order no earlier sequence shares more with this one than its predecessor.
-        added = len(sequence) - _common_length(previous, sequence)
-        limit = token_budget if len(sequence) <= token_budget else len(sequence) + token_budget // 2
-        if not groups or size + added > limit:
-            groups.append([])
-            size = 0
-            added = len(sequence)
-        groups[-1] += waiting
-        waiting = []
-        size += added
-        previous = sequence
-    return groups
+        shared = _common_length(leaves[end - 1], leaves[end])
+        costs[end] = shared - size / _ROOM_WORTH_A_TOKEN
+        size += length - shared
+        if size > (token_budget if length <= token_budget else length + token_budget // 2):
+            return min(costs, key=costs.__getitem__)
+    return len(leaves)
 
 
 def pack_padded(lengths: Sequence[int], token_budget: int) -> list[list[int]]:
