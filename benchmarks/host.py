@@ -21,7 +21,7 @@ from drillyard.engine.models.base import base_folder, pin_base
 from drillyard.envs import Environment, Episode, Outcome, Scenario, Span, Turn, Verdict
 from drillyard.train.inputs import LearnerSettings
 from drillyard.train.learner import Learner
-from tests.support.simulated import decoding_passes
+from tests.support.simulated import decoding_passes, launches_by_token
 from tests.support.tiny import save_tiny_model
 from tests.train.test_estimate import GPU_RECIPES, card_of, estimated_and_simulated
 
@@ -69,6 +69,14 @@ def bookkeeping() -> None:
     print(f"64 rollouts of 1,024 tokens: {early:.2f} ms a pass at first and {late:.2f} ms at last, with {syncs} syncs.")
 
 
+def launches() -> None:
+    [*_, eager], graphed = launches_by_token(64, 3, graphed=False), launches_by_token(64, 256)
+    print(
+        f"Qwen3-1.7B launches {eager:,} kernels a token, and {median(graphed):.0f} with a graph. "
+        f"With its preparation, 64 answers of 256 tokens take {sum(graphed) / len(graphed):.0f} a token."
+    )
+
+
 def estimates(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(base_folder(pin_base(ModelSettings())))
     print("| Recipe | GPU | Token budget | Estimated peak | Simulated peak | Seconds a step |")
@@ -98,4 +106,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         slow_tools(Path(scratch))
         bookkeeping()
+        launches()
         estimates(Path(scratch))

@@ -13,7 +13,7 @@ from unittest import mock
 
 from workloads import Workload
 
-from drillyard.engine.tree import blocks, cpu_decoding, fused, packing
+from drillyard.engine.tree import blocks, cpu_decoding, fused, guessing, packing
 from drillyard.engine.tree.engine import ON_CPU
 from drillyard.envs.rollout.loop import play
 from drillyard.train.inputs import LearnerSettings
@@ -36,6 +36,7 @@ SHORTCUTS: dict[str, tuple[str, list[str], Switch]] = {
     "activation_cache": ("decisions", [], with_shortcuts(kept_budgets=0)),
     "shared_prefix": ("episodes", ["compute.token_budget=512"], with_shortcuts(prefix_saving=10**9)),
     "guessing": ("decisions", [], with_shortcuts(speculates=False)),
+    "copying": ("episodes", [], patched(guessing, "MOST_GUESSED", 0)),
     "lanes": ("worst", [], patched(cpu_decoding, "UNSHARED_PASSES", 10**9)),
     # Only fused layers fill the activation cache, so this turns that off too.
     "fused": ("worst", [], patched(fused.FusedLayers, "sampling", lambda _: nullcontext())),

@@ -13,8 +13,9 @@ from drillyard.core.errors import InputError
 from drillyard.core.rows import Cutoff
 from drillyard.engine.sampler import SamplingRequest
 from drillyard.engine.transfer import upload
-from drillyard.engine.tree import attention
+from drillyard.engine.tree import attention, gpu_decoding
 from drillyard.engine.tree.engine import ON_CPU, ON_GPU
+from drillyard.engine.tree.lanes import Lanes
 from tests.engine.test_reuse import reference, two_turns, update
 from tests.support.engines import SCHEMA, learner, prompts
 
@@ -122,6 +123,22 @@ def test_running_out_of_memory_halves_the_budget_and_changes_nothing(tiny, capsy
     room[0] = 1
     with pytest.raises(InputError, match="drillyard estimate"):
         engine.sample(asked)
+
+
+def test_running_out_of_memory_halves_the_lanes_that_failed_and_not_only_their_ceiling(tiny, monkeypatch):
+    made = learner(tiny())
+    engine, asked = made.engine, prompts(made.chat)
+    expected = engine.sample(asked)
+
+    def within_eight(cache, sequences, paths):
+        if len(sequences) > 8:
+            raise torch.OutOfMemoryError
+        return Lanes(cache, sequences, paths)
+
+    monkeypatch.setattr(gpu_decoding, "Lanes", within_eight)
+    engine.shortcuts, engine.cache_tokens = ON_GPU, 1_000_000
+    assert engine.sample(asked) == expected
+    assert engine.token_budget == 512
 
 
 @pytest.mark.parametrize(

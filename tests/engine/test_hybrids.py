@@ -70,7 +70,9 @@ def test_tokens_and_gradients_are_those_of_each_row_alone(tmp_path, architecture
 
 @pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("architecture", DENSE)
-def test_a_prompt_is_computed_once_for_all_trees_and_all_weights_get_its_gradient(tmp_path, architecture, checkpointing):
+def test_a_prompt_is_computed_once_for_all_trees_and_all_weights_get_its_gradient(
+    tmp_path, architecture, checkpointing
+):
     plain, tree = both_engines(tmp_path, architecture, lora=None, budget=110)
     if checkpointing:
         tree.engine.model.activation_checkpointing_enable({"use_reentrant": False})

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
@@ -13,11 +13,13 @@ from drillyard.core.recipe import Recipe
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.memory import token_budget
 from drillyard.engine.sampler import SamplingRequest
-from drillyard.engine.tree import lanes
+from drillyard.engine.tree import graphs, lanes
 from drillyard.engine.tree.engine import TreeEngine
 from drillyard.engine.trie import shared_size
 from tests.support.pretend_gpu import DRAWN, PretendGpu, config_of
 from tests.support.tiny import tiny_tokenizer
+
+NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "detach", "lift_fresh"}
 
 
 def engine_on(gpu, config, recipe, stop=DRAWN):
@@ -56,6 +58,27 @@ class Pass:
     seconds: float
     syncs: int
     calls: int
+
+
+def launches_by_token(rollouts, tokens, *, layers=28, graphed=True):
+    """The kernels and graphs that Python launches for each token after the first, with Qwen3-1.7B's shapes."""
+    config, marks = config_of("Qwen/Qwen3-1.7B", num_hidden_layers=layers), []
+
+    def capture(step):
+        logits = step()  # Recording goes through every operator once.
+        return lambda: (gpu.operators.update(["graph"]), logits)[1]
+
+    def mark(_):
+        marks.append(sum(count for name, count in gpu.operators.items() if name not in NO_KERNEL))
+        return True
+
+    stand_ins = mock.patch.multiple(graphs, capture=capture, warm_up=lambda step: step())
+    with PretendGpu().installed() as gpu, stand_ins:
+        engine = engine_on(gpu, config, Recipe(name="test", env="logiflow"), stop=2)
+        engine._cache.graphs.usable = graphed
+        asked = [SamplingRequest((*range(10, 110), n // 8), tokens, n, temperature=1.0) for n in range(rollouts)]
+        engine.sample([replace(asked[0], listener=mark), *asked[1:]])
+    return [after - before for before, after in pairwise(marks[1:])]
 
 
 def decoding_passes(rollouts, tokens, *, layers, count_calls=False):

@@ -83,7 +83,8 @@ class Engine(Sampler):
             self.advance(sequences)
             return [sequence.row() for sequence in sequences]
 
-        return self.within_memory(attempt, sampling=True)
+        lengths = [len(request.context) + request.max_new_tokens for request in requests]
+        return self.within_memory(attempt, cached=len(lengths) * max(lengths, default=0))
 
     def start(self, request: SamplingRequest) -> SequenceState:
         return SequenceState(request, self.grammars, self.stop_ids)
@@ -153,8 +154,11 @@ class Engine(Sampler):
             changed += int(likeliest_c.logical_not().sum())
         return Fit(least_lead, changed)
 
-    def within_memory(self, work: Callable[[], Result], *, sampling: bool = False) -> Result:
-        """Does work that can begin again, and halves the token budget whenever memory runs out."""
+    def within_memory(self, work: Callable[[], Result], *, cached: int = 0) -> Result:
+        """Does work that can begin again, and halves the token budget whenever memory runs out.
+
+        Sampling names the most tokens that it can have `cached` at once, which are halved too.
+        """
         while True:
             try:
                 return work()
@@ -169,8 +173,8 @@ class Engine(Sampler):
                     ) from error
             # Only here has the traceback let go of the failed pass's tensors.
             self.token_budget //= 2
-            if sampling:
-                self.cache_tokens //= 2
+            if cached:
+                self.cache_tokens = min(self.cache_tokens, cached) // 2
             self.reset_cache()
             gc.collect()
             torch.cuda.empty_cache()

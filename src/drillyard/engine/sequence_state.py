@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 from random import Random
 
 import numpy as np
@@ -79,12 +80,13 @@ class SequenceState:
         self.paused = False
         self._write_forced()
 
-    def guess(self) -> list[int]:
-        """The tokens that come next if the answer keeps to its hint."""
-        if self._speculator is None:
-            return []
+    def guess(self, otherwise: Sequence[int] = ()) -> list[int]:
+        """The tokens that come next if the answer keeps to its hint, or else these."""
+        hinted = self._speculator.guess() if self._speculator else []
         room = self.request.max_new_tokens - len(self.tokens) - 1
-        return self._speculator.guess()[:room]
+        # Nothing is drawn after an answer's end.
+        unended = takewhile(lambda token: token not in self._stop_ids, hinted or otherwise)
+        return list(unended)[:room]
 
     def row(self) -> TokenRow:
         allowed = tuple(self._allowed_so_far) if self.allowed else None

@@ -20,6 +20,7 @@ from drillyard.engine.tree.activation_cache import ActivationCache
 from drillyard.engine.tree.attention import TreeLayout
 from drillyard.engine.tree.blocks import install_blocks
 from drillyard.engine.tree.fused import FusedLayers
+from drillyard.engine.tree.graphs import Graphs
 from drillyard.engine.tree.lora import patch_lora
 from drillyard.engine.tree.passes import enable_layouts, run_pass
 from drillyard.engine.tree.prefix_cache import PrefixCache
@@ -34,7 +35,7 @@ class Shortcuts:
 
     #: Writes the sequences to their ends, within a token budget for each pass.
     decode: Callable[[PrefixCache, Sequence[SequenceState], int], None]
-    #: Whether it guesses tokens from a request's hint.
+    #: Whether answers grow in the tree, where tokens can be guessed.
     speculates: bool
     #: Sampling keeps the layers' outputs for this many token budgets of the update.
     kept_budgets: int
@@ -66,7 +67,10 @@ class TreeEngine(PlainEngine):
         self._is_hybrid = hybrids.is_hybrid(config)
         self._longest_row = _longest_encoded(config)
         self._activations = ActivationCache()
-        self._cache = PrefixCache(self.network, self.device, self._activations)
+        # Collectives and bitsandbytes' kernels are launched outside PyTorch's operators.
+        is_plain = not self.sharded and not getattr(model, "is_quantized", False)
+        graphs = Graphs(usable=self.device.type == "cuda" and is_plain)
+        self._cache = PrefixCache(self.network, self.device, self._activations, graphs)
         self._prefix: SharedPrefix | None = None
         enable_layouts(model)
         if self._is_hybrid:

@@ -1,12 +1,14 @@
 """Decoding on a GPU: the prompts run in the tree, and each answer in a lane of its own.
 
-The host must launch every operation, so a pass is made to cost it the same at any length.
+The host must launch every operation, so a pass costs it the same at any length, and a pass of a
+shape that recurs is replayed as a graph.
 """
 
 from collections.abc import Sequence
 
 from drillyard.core.rows import Indices
 from drillyard.engine.sequence_state import SequenceState, unfinished, write_next_tokens
+from drillyard.engine.tree.fixed_steps import FixedSteps
 from drillyard.engine.tree.lanes import Lanes, lane_length
 from drillyard.engine.tree.prefix_cache import PrefixCache
 from drillyard.engine.trie import pack_padded
@@ -23,8 +25,9 @@ def _decode_batch(cache: PrefixCache, sequences: list[SequenceState], token_budg
     if not paths:
         return
     lanes = Lanes(cache, unfinished(sequences), paths)
+    steps = FixedSteps(lanes, cache.graphs)
     while lanes.live():
-        lanes.write_next_tokens()
+        lanes.write_next_tokens(steps.run)
 
 
 def _prefill(

@@ -3,7 +3,7 @@
 Attention reads these lanes where they lie, so a pass copies nothing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from drillyard.engine.tree.prefix_cache import PrefixCache
 
 #: The fused kernels would pad a mask of any other length, in every layer.
 KEY_MULTIPLE = 16
+
+#: `Lanes.run`, or another way to the same result.
+Run = Callable[[Mapping[int, Sequence[int]]], tuple[Tensor, Sequence[int]]]
 
 
 def lane_length(tokens: int) -> int:
@@ -50,17 +53,38 @@ class Lanes:
         sequences = enumerate(self._sequences)
         return {lane: sequence for lane, sequence in sequences if not sequence.done}
 
-    def write_next_tokens(self) -> None:
+    def write_next_tokens(self, run: Run) -> None:
         """Runs what the lanes lack of the live sequences, and writes a token to each."""
         live = self.live()
         added = {
             lane: sequence.tokens[self.filled[lane] - len(sequence.request.context) :]
             for lane, sequence in live.items()
         }
-        logits_nv = run_pass(self._cache.network, LaneLayout(self, added))
+        logits_nv, origins = run(added)
         for lane, tokens in added.items():
             self.filled[lane] += len(tokens)
-        write_next_tokens(list(live.values()), logits_nv, range(len(live)))
+        write_next_tokens(list(live.values()), logits_nv, origins)
+
+    def run(self, added: Mapping[int, Sequence[int]]) -> tuple[Tensor, Sequence[int]]:
+        """Adds tokens to some lanes. It returns logits, and the row after each lane's last."""
+        tokens_n = np.array([token for tokens in added.values() for token in tokens])
+        counts = np.array([len(tokens) for tokens in added.values()])
+        ends = counts.cumsum()
+        lanes_n = np.repeat(list(added), counts)
+        offsets_n = np.arange(len(tokens_n)) - np.repeat(ends - counts, counts)
+        positions_n = np.array(self.filled)[lanes_n] + offsets_n
+        rows_n = lanes_n * self.length + positions_n
+        # Every lane gets as many queries as the widest. Spare ones repeat the pass's first token.
+        widest = int(counts.max())
+        places_n = lanes_n * widest + offsets_n
+        sources = np.zeros(self.count * widest, np.int64)
+        sources[places_n] = np.arange(len(tokens_n))
+        tensors = upload(self.device, tokens_n, positions_n, ends - 1, rows_n, places_n, sources)
+        layout = LaneLayout(self, tensors, lane_length(int(positions_n.max()) + 1))
+        return self.logits(layout), range(len(added))
+
+    def logits(self, layout: "LaneLayout") -> Tensor:
+        return run_pass(self._cache.network, layout)
 
     def copy_back(self, paths: Sequence[Indices]) -> None:
         """Puts what the lanes hold into the cache, at the nodes of each one's path."""
@@ -75,24 +99,17 @@ class Lanes:
 class LaneLayout:
     """A pass that adds tokens to some lanes, and wants the logits after each lane's last."""
 
-    def __init__(self, lanes: Lanes, added: Mapping[int, Sequence[int]]) -> None:
+    def __init__(self, lanes: Lanes, tensors: Sequence[Tensor], keys: int) -> None:
+        """It reads that many keys of each lane.
+
+        After a layout's own three come each token's row in the lanes and its place among the
+        queries, and each query's token. Every lane has as many queries.
+        """
         self._lanes = lanes
-        tokens_n = np.array([token for tokens in added.values() for token in tokens])
-        counts = np.array([len(tokens) for tokens in added.values()])
-        ends = counts.cumsum()
-        lanes_n = np.repeat(list(added), counts)
-        offsets_n = np.arange(len(tokens_n)) - np.repeat(ends - counts, counts)
-        positions_n = np.array(lanes.filled)[lanes_n] + offsets_n
-        rows_n = lanes_n * lanes.length + positions_n
-        self._keys = lane_length(int(positions_n.max()) + 1)
-        # Every lane gets as many queries as the widest. Spare ones repeat the pass's first token.
-        self._widest = int(counts.max())
-        places_n = lanes_n * self._widest + offsets_n
-        sources = np.zeros(lanes.count * self._widest, np.int64)
-        sources[places_n] = np.arange(len(tokens_n))
-        uploaded = upload(lanes.device, tokens_n, positions_n, ends - 1, rows_n, places_n, sources)
-        self.tokens_n, self.positions_n, self.wanted = uploaded[:3]
-        self._rows_n, self._places_n, self._sources = uploaded[3:]
+        self._keys = keys
+        self.tokens_n, self.positions_n, self.wanted = tensors[:3]
+        self._rows_n, self._places_n, self._sources = tensors[3:]
+        self._widest = len(self._sources) // lanes.count
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
     def attend(

@@ -12,6 +12,8 @@ from drillyard.core.rows import Indices
 from drillyard.engine.sequence_state import SequenceState
 from drillyard.engine.tree.activation_cache import ActivationCache
 from drillyard.engine.tree.attention import Slot, TreeLayout
+from drillyard.engine.tree.graphs import Graphs
+from drillyard.engine.tree.guessing import Guesser
 from drillyard.engine.tree.passes import run_pass
 from drillyard.engine.trie import Segment, Trie, in_passes, shared_size
 
@@ -30,10 +32,16 @@ class Prediction:
 class PrefixCache:
     """A trie of the tokens that a model has run, and each node's keys and values."""
 
-    def __init__(self, network: Any, device: torch.device, activations: ActivationCache) -> None:
+    def __init__(
+        self, network: Any, device: torch.device, activations: ActivationCache, graphs: Graphs
+    ) -> None:
         self.network = network
         self.device = device
         self.activations = activations
+        self.graphs = graphs
+        #: It goes with the trie, since guesses shape the passes and so their rounding. A step then
+        #: depends on no earlier one's answers, and a resumed run repeats bit for bit.
+        self.guesser = Guesser()
         #: The most nodes that it should hold. A buffer grows no further ahead.
         self.limit = 0
         self.trie = Trie()
@@ -42,6 +50,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.trie = Trie()
+        self.guesser = Guesser()
         self.free_states()
         self.activations.clear()
 
@@ -49,18 +58,22 @@ class PrefixCache:
         """Frees the keys and values. Nothing may be sampled before the next `clear`."""
         self.buffers = {}
 
-    def make_room(self, sequences: Sequence[SequenceState], answer_tokens: int) -> None:
-        """Drops all but these sequences' contexts, unless they and their answers fit as it is."""
+    def make_room(self, sequences: Sequence[SequenceState], answer_tokens: int) -> int:
+        """Drops all but these sequences' contexts, unless they and their answers fit as it is.
+
+        It returns how many more nodes would fit.
+        """
         contexts = {sequence.request.context for sequence in sequences}
         kept, nodes = self.trie.within(contexts)
-        new_tokens = shared_size(contexts) - len(kept) + answer_tokens
-        if len(self.trie) + new_tokens <= self.limit:
-            return
+        room = self.limit - (shared_size(contexts) - len(kept) + answer_tokens)
+        if len(self.trie) <= room:
+            return room - len(self.trie)
         self.trie = kept
         nodes_n = torch.from_numpy(nodes).to(self.device)
         for buffer in self.buffers.values():
             buffer[:, :, : len(nodes)] = buffer.index_select(2, nodes_n)
         self.activations.clear()
+        return max(0, room - len(kept))
 
     def predict(
         self, sequences: Sequence[SequenceState], guesses: Sequence[list[int]], token_budget: int

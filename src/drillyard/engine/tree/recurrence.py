@@ -5,11 +5,12 @@ decays since. So a layer can read it as attention reads keys and values, and nee
 branch: any node can be continued, and gradients reach a shared prompt as they do in attention.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -39,7 +40,9 @@ class Recurrence:
         nodes = layout.nodes
         self._size = int(nodes.max()) + 1
         # A pass ends with new nodes, numbered in a row. Any before them are cached, and run again.
-        self._repeated = int(np.count_nonzero(nodes != np.arange(self._size - len(nodes), self._size)))
+        self._repeated = int(
+            np.count_nonzero(nodes != np.arange(self._size - len(nodes), self._size))
+        )
         [self._nodes_n] = upload(device, nodes)
         self._taps: dict[int, list[Tensor]] = {}
         self._blocks = self._cut_into_blocks(int(nodes[self._repeated]))
@@ -55,7 +58,9 @@ class Recurrence:
         nodes_tn, absent_tn = self._taps[width]
         inputs = self._with_past(_INPUTS, inputs_ni[None, None])
         taps_tni = inputs.copies(nodes_tn.flatten()).view(width, *inputs_ni.shape)
-        taps_tni = recomputed(partial(torch.masked_fill, mask=absent_tn[..., None], value=0), taps_tni)
+        taps_tni = recomputed(
+            partial(torch.masked_fill, mask=absent_tn[..., None], value=0), taps_tni
+        )
         return (taps_tni * weight_it.T.contiguous()[:, None]).sum(dim=0)
 
     def scan(
@@ -78,12 +83,13 @@ class Recurrence:
         strengths = [None] * len(sizes) if strength_nh is None else strength_nh.T.split(sizes, 1)
         slot = self._layer, _WRITTEN
         earlier_1hnd = self._past.earlier(slot) if self._past else None
-        outputs, written = [], []
+        outputs = []
+        written: list[Tensor] = []
         for block, *own in zip(self._blocks, queries, values, strengths, strict=True):
             sources = [written[index] for index in block.sources]
             if earlier_1hnd is not None:
                 sources.insert(0, recomputed(block.from_past, earlier_1hnd))
-            run = block.run
+            run: Callable[..., tuple[Tensor, Tensor]] = block.run
             if torch.is_grad_enabled():  # Its matrices are too many to keep.
                 run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
             with torch.autocast("cpu" if key_ngd.is_cpu else "cuda", enabled=False):
@@ -180,7 +186,7 @@ class _Block:
         return sums_hqk.clamp(min=_LEAST_LOG_DECAY).exp() * self._seen_qk
 
 
-def _ancestors(segments: Sequence[Segment], width: int) -> tuple[Indices, Indices]:
+def _ancestors(segments: Sequence[Segment], width: int) -> tuple[Indices, NDArray[np.bool_]]:
     """[width, node] each node's last ancestors and itself, and which lie before the root."""
     offsets_t1 = np.arange(1 - width, 1)[:, None]
     positions = [segment.positions + offsets_t1 for segment in segments]
