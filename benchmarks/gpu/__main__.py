@@ -14,8 +14,8 @@ import trl
 
 from drillyard.engine.models.hardware import release_memory
 from gpu import timing
-from gpu.checks import CHECKS, NotRunError
-from gpu.rig import Rig
+from gpu.checks import CHECKS
+from gpu.rig import NotRunError, Rig
 
 
 def main() -> int:

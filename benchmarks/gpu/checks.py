@@ -3,11 +3,13 @@
 import json
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from math import isfinite
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,26 +18,18 @@ from drillyard.core.rows import TokenRow
 from drillyard.engine.models.pretrained import read_config
 from drillyard.engine.tree.attention import has_flash_attention
 from drillyard.engine.tree.engine import ON_GPU
+from drillyard.engine.tree.shared_prefix import SharedPrefix
 from drillyard.engine.vllm.server import find_vllm
 from drillyard.train import distributed
 from drillyard.train.estimate import estimate
 from drillyard.train.gpus import Gpu
 from drillyard.train.launch import run_distributed
 from drillyard.train.learner import Learner
-from gpu.rig import Rig, load, train
+from gpu import methods
+from gpu.rig import NotRunError, Rig, distance, load, require, train
 
 SCHEMA = {"type": "object", "properties": {"to": {"enum": [4, 5, 16]}, "why": {"type": "string", "maxLength": 9}}}
 SCHEMA |= {"required": ["to", "why"], "additionalProperties": False}
-
-
-class NotRunError(Exception):
-    """This machine lacks what the check needs."""
-
-
-def require(holds: object, measured: str) -> str:
-    if not holds:
-        raise AssertionError(measured)
-    return measured
 
 
 def _learner(rig: Rig, window: int | None, **compute: Any) -> Learner:
@@ -70,12 +64,23 @@ def shared_prompt(rig: Rig) -> str:
     return _as_exact_as_padded_batches(rig, rows, "bfloat16", None)
 
 
-def _as_exact_as_padded_batches(rig: Rig, rows: list[TokenRow], precision: str, window: int | None) -> str:
+def shared_prefix(rig: Rig) -> str:
+    """Prompts that begin alike and fill several passes, so that their beginning runs once, before those."""
+    opening = tuple(range(1, 401))
+    contexts = [(*opening, *range(500 + number, 600 + number)) for number in range(12)]
+    rows = [TokenRow(context, (700 + number, 7, 8)) for context in contexts for number in range(2)]
+    with mock.patch.object(SharedPrefix, "backward", autospec=True, side_effect=SharedPrefix.backward) as backward:
+        measured = _as_exact_as_padded_batches(rig, rows, "bfloat16", None, token_budget=512)
+    require(backward.called, "the prefix did not run by itself")
+    return measured
+
+
+def _as_exact_as_padded_batches(
+    rig: Rig, rows: list[TokenRow], precision: str, window: int | None, **compute: Any
+) -> str:
     exact = _gradient(_learner(rig, window, precision="float32", engine="plain"), rows)
     tree, plain = (
-        (
-            (_gradient(_learner(rig, window, precision=precision, engine=name), rows) - exact).norm() / exact.norm()
-        ).item()
+        distance(_gradient(_learner(rig, window, precision=precision, engine=name, **compute), rows), exact)
         for name in ("tree", "plain")
     )
     kernel = "FlashAttention" if has_flash_attention(exact.device) else "masked blocks"
@@ -92,8 +97,34 @@ def lanes(rig: Rig, window: int | None = None) -> str:
             for schema in (None, SCHEMA):
                 asked += step.asked(tokenizer, schema=schema, temperature=0.05)[:: step.group]
             answers.append(learner.engine.sample(asked))
-    alike = sum(ours == theirs for ours, theirs in zip(*answers, strict=True))
-    return require(alike >= 0.85 * len(asked), f"{alike} of {len(asked)} answers equal those of transformers' generate")
+    return _mostly_alike(*answers)
+
+
+def later_turns(rig: Rig) -> str:
+    """Second turns, whose first prompts and answers are in the cache."""
+    with _learner(rig, None, precision="float32") as learner, learner.engine.fixed_weights():
+        step = rig.step(256, 32)
+        first = step.asked(learner.chat.tokenizer)
+        second = [
+            replace(request, context=(*row.context, *row.sampled, 5, 6, 7), temperature=0.05)
+            for request, row in zip(first, learner.engine.sample(first), strict=True)
+        ]
+        counts = []
+        embedding = learner.engine.model.get_input_embeddings()
+        with embedding.register_forward_pre_hook(lambda _, ids: counts.append(ids[0].numel())):
+            ours = learner.engine.sample(second)
+            with_cache = sum(counts)
+            learner.engine.reset_cache()
+            learner.engine.sample(second)
+    spared = sum(counts) - 2 * with_cache
+    require(spared >= 0.9 * step.prompts * step.prompt_tokens, f"the cache spared only {spared} tokens")
+    with _learner(rig, None, precision="float32", engine="plain") as learner:
+        return f"{_mostly_alike(ours, learner.engine.sample(second))}, and the cache spared {spared} tokens"
+
+
+def _mostly_alike(ours: list[TokenRow], theirs: list[TokenRow]) -> str:
+    alike = sum(own == other for own, other in zip(ours, theirs, strict=True))
+    return require(alike >= 0.85 * len(ours), f"{alike} of {len(ours)} answers equal those of transformers' generate")
 
 
 def trains(rig: Rig, **sections: dict[str, Any]) -> str:
@@ -106,7 +137,7 @@ def trains(rig: Rig, **sections: dict[str, Any]) -> str:
     with load(recipe, rig.model()) as learner:
         trained = learner.trained_parameters()
         before = trained[-1].detach().clone()
-        norm = train(learner, recipe, [step] * 3).logs[-1]["grad_norm"]
+        norm = train(learner, recipe, [step] * 3).logs[-1].get("grad_norm", inf)
         healthy = isfinite(norm) and not torch.equal(before, trained[-1]) and trained[-1].dtype == torch.float32
     return require(healthy, f"the gradient's norm is {norm:.3g}")
 
@@ -192,8 +223,14 @@ CHECKS: dict[str, Callable[[Rig], str]] = {
     "Gradients over a tree, bfloat16": partial(tree_gradients, precision="bfloat16"),
     "Gradients over a tree, float16, sliding window": partial(tree_gradients, precision="float16", window=12),
     "Gradients of 256 answers to one prompt, bfloat16": shared_prompt,
+    "Gradients through a prefix that passes share, bfloat16": shared_prefix,
     "Decoding in lanes": lanes,
     "Decoding in lanes, sliding window": partial(lanes, window=12),
+    "Decoding later turns on a cache": later_turns,
+    "The warm start, saved and loaded": methods.warm_start_and_reload,
+    "Ranking, bfloat16": methods.ranking,
+    "Muon": methods.muon,
+    "Resuming from a checkpoint": methods.checkpoint,
     "Training LoRA, two iterations, KL": partial(trains, train={"trl": {"num_iterations": 2, "beta": 0.04}}),
     "Training all weights, checkpointing": partial(
         trains, train={"lora": None, "trl": {"activation_checkpointing": True, "beta": 0.04}}

@@ -36,6 +36,21 @@ TINY |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": 2048}
 _TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 
 
+class NotRunError(Exception):
+    """This machine lacks what the check needs."""
+
+
+def require(holds: object, measured: str) -> str:
+    if not holds:
+        raise AssertionError(measured)
+    return measured
+
+
+def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """How far it is from what was expected, as a share of that."""
+    return ((found - expected).norm() / expected.norm()).item()
+
+
 @dataclass(frozen=True)
 class Step:
     """The shape of a training step."""
@@ -140,8 +155,8 @@ class Trained:
         self.logs.append(metrics | {"sampling": self._sampled - self._started, "update": now() - self._sampled})
 
 
-def load(recipe: Recipe, model: Path, *, shard: bool = False) -> Learner:
-    learner = Learner(LearnerSettings.of(recipe), model, shard=shard)
+def load(recipe: Recipe, model: Path, weights: Path | None = None, *, shard: bool = False) -> Learner:
+    learner = Learner(LearnerSettings.of(recipe), model, weights, shard=shard)
     # A result on the fallback would say nothing about the engine that the check names.
     if learner.engine.name != recipe.compute.engine:
         raise AssertionError(f"the model fell back to the {learner.engine.name} engine; standard error has the reason")

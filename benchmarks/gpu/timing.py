@@ -3,9 +3,11 @@
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from multiprocessing import get_context
-from typing import Any
+from typing import Any, Self
 
 import torch
 from datasets import Dataset
@@ -18,62 +20,107 @@ from gpu.rig import Rig, Step, Trained, load, reward, train
 
 #: The tokens of a prompt and of an answer.
 WORKLOADS = {"Shared prompts": (1024, 32), "Long answers": (128, 256)}
-#: Seconds of sampling and of the update, for each workload.
-Times = list[tuple[float, float]]
+#: The first step pays for what either side prepares, and the second shows its pace.
+STEPS = 2
+_HEADINGS = (
+    "Workload",
+    "Sampler",
+    "Drillyard: sampling, update",
+    "TRL: sampling, update",
+    "TRL's best setting",
+    "Update",
+    "Step",
+    "With the first step",
+)
+_NOTE = (
+    "Neither side has the Hub's fused kernels. TRL's users get those by default where there is a network, so their "
+    "steps may be quicker than these."
+)
+
+
+@dataclass(frozen=True)
+class Seconds:
+    #: These two are of the last step.
+    sampling: float
+    update: float
+    all_steps: float
+
+    @classmethod
+    def of(cls, record: Trained) -> Self:
+        last = record.logs[-1]
+        return cls(last["sampling"], last["update"], sum(log["sampling"] + log["update"] for log in record.logs))
+
+    @property
+    def step(self) -> float:
+        return self.sampling + self.update
+
+    def __str__(self) -> str:
+        return f"{self.sampling:.2f} s, {self.update:.2f} s"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a user of TRL would tune."""
+
+    micro_batch: int
+    #: On some cards, TRL pads its rows for cuDNN's attention. Without that, it pads none.
+    cudnn: bool
+
+    def __str__(self) -> str:
+        return f"{self.micro_batch} rows" if self.cudnn else f"{self.micro_batch} rows, without cuDNN"
 
 
 def table(rig: Rig) -> list[str]:
     rig.model(whole=True)
+    lines = [f"| {' | '.join(_HEADINGS)} |", "|---" * len(_HEADINGS) + "|"]
+    for name, lengths in WORKLOADS.items():
+        step = rig.step(*lengths)
+        pads = rig.on_gpu and torch.cuda.get_device_capability()[0] in (9, 10)
+        settings = [Setting(step.prompts * step.group, cudnn) for cudnn in ((True, False) if pads else (True,))]
+        for vllm in (False, True) if rig.on_gpu and find_spec("vllm") else (False,):
+            ours = _apart(_ours, rig, step, vllm)
+            tried = [_largest_that_fits(rig, step, vllm, setting) for setting in settings]
+            theirs, best = min(tried, key=lambda outcome: outcome[0].step)
+            settings = [best]  # Each start of vLLM takes a minute.
+            ratios = (theirs.update / ours.update, theirs.step / ours.step, theirs.all_steps / ours.all_steps)
+            cells = [name, "vLLM" if vllm else "built in", ours, theirs, best, *(f"{r:.1f} times" for r in ratios)]
+            lines.append(f"| {' | '.join(map(str, cells))} |")
+    return [*lines, "", _NOTE]
+
+
+def _largest_that_fits(rig: Rig, step: Step, vllm: bool, setting: Setting) -> tuple[Seconds, Setting]:
+    """TRL at its largest micro-batch that needs no activation checkpointing, which would slow it down."""
+    while True:
+        try:
+            return _apart(partial(_stock, setting=setting), rig, step, vllm), setting
+        except torch.OutOfMemoryError:
+            if setting.micro_batch == 1:
+                raise
+        setting = replace(setting, micro_batch=setting.micro_batch // 2)
+
+
+def _apart(contender: Callable[[Rig, Step, bool], Seconds], rig: Rig, step: Step, vllm: bool) -> Seconds:
     release_memory()
-    lines = [
-        "| Workload | Sampler | Drillyard: sampling, update | TRL: sampling, update | Update | Step |",
-        "|---" * 6 + "|",
-    ]
-    for vllm in (False, True) if rig.on_gpu and find_spec("vllm") else (False,):
-        own, stock = (_apart(contender, rig, vllm) for contender in (_ours, _stock))
-        for name, ours, theirs in zip(WORKLOADS, own, stock, strict=True):
-            seconds = " | ".join(f"{sampling:.2f} s, {update:.2f} s" for sampling, update in (ours, theirs))
-            ratios = f"{theirs[1] / ours[1]:.1f} times | {sum(theirs) / sum(ours):.1f} times"
-            lines.append(f"| {name} | {'vLLM' if vllm else 'built in'} | {seconds} | {ratios} |")
-    return lines
-
-
-def _apart(contender: Callable[[Rig, bool], Times], rig: Rig, vllm: bool) -> Times:
     if not vllm:
-        return contender(rig, vllm)
+        return contender(rig, step, vllm)
     # TRL's vLLM keeps its memory until the process ends.
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(contender, rig, vllm).result()
+        return pool.submit(contender, rig, step, vllm).result()
 
 
-def _steps(rig: Rig) -> list[Step]:
-    """Each workload twice, since the first time warms the kernels up."""
-    return [rig.step(*lengths) for lengths in WORKLOADS.values() for _ in range(2)]
-
-
-def _timed(record: Trained) -> Times:
-    return [(log["sampling"], log["update"]) for log in record.logs[1::2]]
-
-
-def _ours(rig: Rig, vllm: bool) -> Times:
-    steps = _steps(rig)
-    recipe = rig.recipe(steps[-1], compute={"sampler": "vllm" if vllm else "builtin"})
+def _ours(rig: Rig, step: Step, vllm: bool) -> Seconds:
+    recipe = rig.recipe(step, compute={"sampler": "vllm" if vllm else "builtin"})
     with load(recipe, rig.model(whole=True)) as learner:
-        return _timed(train(learner, recipe, steps))
+        return Seconds.of(train(learner, recipe, [step] * STEPS))
 
 
-def _stock(rig: Rig, vllm: bool) -> Times:
-    steps, record, base = _steps(rig), Trained(), rig.model(whole=True)
-    recipe, rollouts = rig.recipe(steps[-1]), steps[0].prompts * steps[0].group
+def _stock(rig: Rig, step: Step, vllm: bool, setting: Setting) -> Seconds:
+    record, base, recipe = Trained(), rig.model(whole=True), rig.recipe(step)
     hardware = choose_hardware(recipe.compute)
-    # The most rows of the longer workload that fit without activation checkpointing, which would slow it down.
-    rows = min(16, 2 ** max(0, int(torch.cuda.mem_get_info()[1] / 2**30 // 8).bit_length() - 1)) if rig.on_gpu else 4
+    torch.backends.cuda.enable_cudnn_sdp(setting.cudnn)  # Choosing the hardware has turned it off.
 
     class Timed(GRPOTrainer):
         def _generate(self, *args: Any) -> Any:
-            sampler = self.vllm_generation if vllm else self.generation_config
-            limit = steps[self.state.global_step].answer_tokens
-            setattr(sampler, "max_completion_length" if vllm else "max_new_tokens", limit)
             generated = super()._generate(*args)
             record.end_sampling()
             return generated
@@ -92,11 +139,12 @@ def _stock(rig: Rig, vllm: bool) -> Times:
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             folder,
-            max_steps=len(steps),
-            max_completion_length=steps[-1].answer_tokens,
-            num_generations=steps[0].group,
-            per_device_train_batch_size=rows,
-            gradient_accumulation_steps=rollouts // rows,
+            max_steps=STEPS,
+            max_completion_length=step.answer_tokens,
+            num_generations=step.group,
+            per_device_train_batch_size=setting.micro_batch,
+            gradient_accumulation_steps=step.prompts * step.group // setting.micro_batch,
+            pad_to_multiple_of="auto" if setting.cudnn else None,
             activation_checkpointing=False,
             use_vllm=vllm,
             vllm_max_model_length=2048,
@@ -108,14 +156,15 @@ def _stock(rig: Rig, vllm: bool) -> Times:
             logging_steps=1,
             disable_tqdm=True,
         )
+        config._n_gpu = min(1, config.n_gpu)  # With more, the trainer would wrap the model in DataParallel.
         trainer = Timed(
             load_trainable(base, hardware, recipe.train.lora, seed=recipe.seed),
             rewards,
             config,
-            Dataset.from_dict({"prompt": [text for step in steps for text in step.texts()]}),
+            Dataset.from_dict({"prompt": step.texts() * STEPS}),
             processing_class=AutoTokenizer.from_pretrained(base),
             callbacks=[Stopwatch()],
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return _timed(record)
+    return Seconds.of(record)
