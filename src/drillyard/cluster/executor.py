@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from drillyard.cluster.pod import GPU_JOB_VARIABLE, Pod, PodArguments, entered, trim_cache
 from drillyard.core.errors import DrillyardError
 from drillyard.core.progress import say
+from drillyard.core.startup import importing
 from drillyard.storage.records.steps import Step
 
 if TYPE_CHECKING:
@@ -105,9 +106,12 @@ class Executor:
     @contextmanager
     def _job(self) -> Iterator["PipelineJob"]:
         with in_pod(self._arguments) as pod:
-            from drillyard.cluster.job import PipelineJob
+            with importing():
+                from drillyard.cluster.job import PipelineJob
 
-            yield PipelineJob(self._arguments.job, pod, self._options)
+            job = PipelineJob(self._arguments.job, pod, self._options)
+            job.workspace.import_mlflow()
+            yield job
 
     def _train_job(self, job: "PipelineJob", run_id: str) -> "TrainJob":
         from drillyard.cluster.kube import Kube

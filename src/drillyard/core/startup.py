@@ -1,6 +1,7 @@
 """Keeping the garbage collector away from libraries, whose imports make a million objects."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,18 +19,17 @@ def own_process() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Collects no garbage during these imports, which must precede any code of a user's.
+    """Collects no garbage during these imports. In Drillyard's own process, it freezes the heap.
 
-    In Drillyard's own process, no later collection visits what the first such block has left.
+    No collection visits a frozen object, so nothing is frozen once a model may be among them.
     """
-    global _may_freeze
     was_enabled = gc.isenabled()
+    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if _may_freeze:
-            _may_freeze = False
+        if _may_freeze and len(sys.modules) > modules and "torch" not in sys.modules:
             gc.freeze()
         if was_enabled:
             gc.enable()

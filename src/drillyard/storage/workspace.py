@@ -4,10 +4,12 @@ import os
 import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from drillyard.core.outages import Patience
+from drillyard.core.startup import importing
 from drillyard.storage.local import LocalBackend
 from drillyard.storage.records.manifest import digest_of
 from drillyard.storage.registry.overview import Overview
@@ -62,10 +64,18 @@ class Workspace:
 
     @cached_property
     def registry(self) -> "Registry":
+        self.import_mlflow()
         from drillyard.storage.registry.connection import Connection
         from drillyard.storage.registry.versions import Registry
 
         return Registry(Connection(self.tracking_uri, self.home, self._patience, self.registry_uri))
+
+    def import_mlflow(self) -> None:
+        """Imports what `registry` needs, and opens nothing."""
+        with importing():
+            import_module("drillyard.storage.registry.versions")
+            if (self.tracking_uri or "sqlite:").startswith("sqlite:"):
+                import_module("drillyard.storage.registry.database")
 
     @property
     def overview(self) -> Overview:

@@ -62,9 +62,8 @@ def open_recipe(
 
         workspace = workspace_from_environment()
         if for_run:
+            workspace.import_mlflow()
             import_module("drillyard.pipeline.local")
-            if not workspace.tracking_uri:
-                import_module("drillyard.storage.registry.database")
 
     with blaming(label):
         return resolve(recipe, workspace, needs_model=needs_model), file
