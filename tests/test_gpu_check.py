@@ -21,4 +21,4 @@ def test_the_gpu_check_passes_at_a_tiny_size_with_the_trainers_libraries_alone(t
     )
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     table = (tmp_path / "table.md").read_text()
-    assert (table.count("| passed |"), table.count(" times |")) == (16, 6)
+    assert (table.count("| passed |"), table.count(" times |")) == (21, 6)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from drillyard.core.rows import TokenRow
 from drillyard.engine.models.pretrained import read_config
+from drillyard.engine.tree import graphs
 from drillyard.engine.tree.attention import has_flash_attention
 from drillyard.engine.tree.engine import ON_GPU
 from drillyard.engine.tree.shared_prefix import SharedPrefix
@@ -32,9 +33,9 @@ SCHEMA = {"type": "object", "properties": {"to": {"enum": [4, 5, 16]}, "why": {"
 SCHEMA |= {"required": ["to", "why"], "additionalProperties": False}
 
 
-def _learner(rig: Rig, window: int | None, **compute: Any) -> Learner:
+def _learner(rig: Rig, variant: str, **compute: Any) -> Learner:
     """A model whose adapter is not zero, on the path that a GPU takes."""
-    learner = load(rig.recipe(rig.step(256, 64), compute=compute), rig.model(window=window))
+    learner = load(rig.recipe(rig.step(256, 64), compute=compute), rig.model(variant=variant))
     learner.engine.shortcuts = ON_GPU
     generator = torch.Generator().manual_seed(0)
     for name, parameter in learner.engine.model.named_parameters():
@@ -51,17 +52,17 @@ def _gradient(learner: Learner, rows: list[TokenRow]) -> Tensor:
     return torch.cat([p.grad.flatten() for p in engine.model.parameters() if p.requires_grad])
 
 
-def tree_gradients(rig: Rig, precision: str, window: int | None = None) -> str:
-    with _learner(rig, window, precision=precision) as learner:
+def tree_gradients(rig: Rig, precision: str, variant: str = "plain") -> str:
+    with _learner(rig, variant, precision=precision) as learner:
         rows = learner.engine.sample(rig.step(256, 64).asked(learner.chat.tokenizer)[:16])
-    return _as_exact_as_padded_batches(rig, rows, precision, window)
+    return _as_exact_as_padded_batches(rig, rows, precision, variant)
 
 
 def shared_prompt(rig: Rig) -> str:
     """Alike answers in one pass are the worst case for the sum of their gradients at the prompt."""
     context = tuple(range(1, 49))
     rows = [TokenRow(context, (300 + number, 7, 8)) for number in range(256)]
-    return _as_exact_as_padded_batches(rig, rows, "bfloat16", None)
+    return _as_exact_as_padded_batches(rig, rows, "bfloat16", "plain")
 
 
 def shared_prefix(rig: Rig) -> str:
@@ -70,28 +71,26 @@ def shared_prefix(rig: Rig) -> str:
     contexts = [(*opening, *range(500 + number, 600 + number)) for number in range(12)]
     rows = [TokenRow(context, (700 + number, 7, 8)) for context in contexts for number in range(2)]
     with mock.patch.object(SharedPrefix, "backward", autospec=True, side_effect=SharedPrefix.backward) as backward:
-        measured = _as_exact_as_padded_batches(rig, rows, "bfloat16", None, token_budget=512)
+        measured = _as_exact_as_padded_batches(rig, rows, "bfloat16", "plain", token_budget=512)
     require(backward.called, "the prefix did not run by itself")
     return measured
 
 
-def _as_exact_as_padded_batches(
-    rig: Rig, rows: list[TokenRow], precision: str, window: int | None, **compute: Any
-) -> str:
-    exact = _gradient(_learner(rig, window, precision="float32", engine="plain"), rows)
+def _as_exact_as_padded_batches(rig: Rig, rows: list[TokenRow], precision: str, variant: str, **compute: Any) -> str:
+    exact = _gradient(_learner(rig, variant, precision="float32", engine="plain"), rows)
     tree, plain = (
-        distance(_gradient(_learner(rig, window, precision=precision, engine=name, **compute), rows), exact)
+        distance(_gradient(_learner(rig, variant, precision=precision, engine=name, **compute), rows), exact)
         for name in ("tree", "plain")
     )
     kernel = "FlashAttention" if has_flash_attention(exact.device) else "masked blocks"
     return require(tree < 2 * plain + 1e-4, f"off float32 by {tree:.2%} with {kernel}; padded batches by {plain:.2%}")
 
 
-def lanes(rig: Rig, window: int | None = None) -> str:
+def lanes(rig: Rig, variant: str = "plain") -> str:
     """In float32, so that rounding seldom changes a token."""
     answers = []
     for engine in ("tree", "plain"):
-        with _learner(rig, window, precision="float32", engine=engine) as learner:
+        with _learner(rig, variant, precision="float32", engine=engine) as learner:
             step, tokenizer = rig.step(256, 64), learner.chat.tokenizer
             asked = []
             for schema in (None, SCHEMA):
@@ -100,9 +99,33 @@ def lanes(rig: Rig, window: int | None = None) -> str:
     return _mostly_alike(*answers)
 
 
+def graphs_of_steps(rig: Rig, lora: dict[str, int] | None) -> str:
+    """In the precision that training takes. The engine compares a replay's logits with those of a plain step."""
+    step = replace(rig.step(256, 64), answer_tokens=24)
+    replays = []
+
+    def counting(step: graphs.Step) -> graphs.Step:
+        replay = capture(step) if rig.on_gpu else step
+        return lambda: replays.append(True) or replay()
+
+    capture = graphs.capture
+    warm_up = graphs.warm_up if rig.on_gpu else lambda step: step()
+    recipe = rig.recipe(step, train={"lora": lora})
+    with load(recipe, rig.model()) as learner, mock.patch.multiple(graphs, capture=counting, warm_up=warm_up):
+        engine = learner.engine
+        engine.shortcuts = ON_GPU
+        engine._cache.graphs.usable = True
+        # Each step samples anew, after an update that has freed and taken memory.
+        train(learner, recipe, [step] * 2)
+        engine.sample(step.asked(learner.chat.tokenizer, schema=SCHEMA))
+        require(engine._cache.graphs.usable, "the engine gave its graphs up; standard error has the reason")
+    how = "CUDA graphs" if rig.on_gpu else "calls, for want of a GPU"
+    return require(len(replays) >= step.answer_tokens, f"{len(replays)} steps were replayed as {how}")
+
+
 def later_turns(rig: Rig) -> str:
     """Second turns, whose first prompts and answers are in the cache."""
-    with _learner(rig, None, precision="float32") as learner, learner.engine.fixed_weights():
+    with _learner(rig, "plain", precision="float32") as learner, learner.engine.fixed_weights():
         step = rig.step(256, 32)
         first = step.asked(learner.chat.tokenizer)
         second = [
@@ -118,7 +141,7 @@ def later_turns(rig: Rig) -> str:
             learner.engine.sample(second)
     spared = sum(counts) - 2 * with_cache
     require(spared >= 0.9 * step.prompts * step.prompt_tokens, f"the cache spared only {spared} tokens")
-    with _learner(rig, None, precision="float32", engine="plain") as learner:
+    with _learner(rig, "plain", precision="float32", engine="plain") as learner:
         return f"{_mostly_alike(ours, learner.engine.sample(second))}, and the cache spared {spared} tokens"
 
 
@@ -221,11 +244,17 @@ def _first_norm(rig: Rig) -> float:
 
 CHECKS: dict[str, Callable[[Rig], str]] = {
     "Gradients over a tree, bfloat16": partial(tree_gradients, precision="bfloat16"),
-    "Gradients over a tree, float16, sliding window": partial(tree_gradients, precision="float16", window=12),
+    "Gradients over a tree, float16, sliding window": partial(tree_gradients, precision="float16", variant="window"),
     "Gradients of 256 answers to one prompt, bfloat16": shared_prompt,
     "Gradients through a prefix that passes share, bfloat16": shared_prefix,
+    **{
+        f"Gradients of a hybrid like {name}, bfloat16": partial(tree_gradients, precision="bfloat16", variant=name)
+        for name in ("Qwen3.5", "LFM2", "Granite 4")
+    },
     "Decoding in lanes": lanes,
-    "Decoding in lanes, sliding window": partial(lanes, window=12),
+    "Decoding in lanes, sliding window": partial(lanes, variant="window"),
+    "Decoding in fixed shapes, LoRA": partial(graphs_of_steps, lora={}),
+    "Decoding in fixed shapes, all weights": partial(graphs_of_steps, lora=None),
     "Decoding later turns on a cache": later_turns,
     "The warm start, saved and loaded": methods.warm_start_and_reload,
     "Ranking, bfloat16": methods.ranking,

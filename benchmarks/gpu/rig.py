@@ -33,6 +33,25 @@ REAL = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 1
 REAL |= {"head_dim": 128, "num_hidden_layers": 28, "vocab_size": 151_936}
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY |= {"head_dim": 32, "num_hidden_layers": 2, "vocab_size": 2048}
+#: What sets other models of the same widths apart. A hybrid's last layer attends, and the others do not.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "window": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
+    "Qwen3.5": {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]},
+    "LFM2": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    "Granite 4": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        # With the defaults, transformers' own scan, which the tree is compared with, would need over 30 GiB.
+        "mamba_n_heads": 64,
+        "mamba_d_state": 64,
+        "mamba_chunk_size": 64,
+    },
+}
+#: The sizes of the hybrids' own parts, whose defaults suit the real widths.
+_TINY_HYBRID = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+_TINY_HYBRID |= {"linear_value_head_dim": 8, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
 _TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
 
 
@@ -90,15 +109,19 @@ class Rig:
             else Step(2, 4, prompt_tokens // 16, answer_tokens // 8)
         )
 
-    def model(self, *, whole: bool = False, window: int | None = None) -> Path:
+    def model(self, *, whole: bool = False, variant: str = "plain") -> Path:
         """The folder of a model. Unless it is whole, it has the real widths but only four layers."""
         shape = dict(REAL if self.on_gpu else TINY)
         shape["num_hidden_layers"] = shape["num_hidden_layers"] if whole else min(4, shape["num_hidden_layers"])
-        folder = self.folder / f"layers-{shape['num_hidden_layers']}-window-{window}"
+        folder = self.folder / f"layers-{shape['num_hidden_layers']}-{variant}"
         if not folder.exists():
-            sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1} if window else {}
+            settings = {"model_type": "qwen3", **shape, **VARIANTS[variant]}
+            if "layer_types" in settings:
+                recurrent, attending = settings["layer_types"]
+                settings["layer_types"] = [recurrent] * (shape["num_hidden_layers"] - 1) + [attending]
+                settings |= {} if self.on_gpu else _TINY_HYBRID
             config = AutoConfig.for_model(
-                "qwen3", tie_word_embeddings=True, eos_token_id=0, max_position_embeddings=4096, **shape, **sliding
+                **settings, tie_word_embeddings=True, eos_token_id=0, max_position_embeddings=4096
             )
             torch.manual_seed(0)
             turn_off_hub_kernels()
