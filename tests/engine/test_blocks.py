@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from drillyard.core.rows import Cutoff
 from drillyard.engine.models.loading import load_for_play
+from drillyard.engine.sampler import SamplingRequest
 from drillyard.engine.selection import build_engine
 from drillyard.engine.tree.packing import PASSES_BEFORE_PACKING
 from tests.engine.test_reuse import held_bytes, reference, two_turns, update
-from tests.support.engines import learner, prompts
+from tests.support.engines import SCHEMA, counted_tokens, learner, prompts
 
 REORDER = "torch.ops.mkldnn._reorder_linear_weight"
 
@@ -94,3 +96,30 @@ def test_sampling_goes_on_without_packed_weights_that_do_not_work(tiny, capsys, 
     said = capsys.readouterr().err
     assert said.count("Sampling without packed weights") == 1
     assert {"differs": "off by", "fails": "no such kernel"}[fault] in said
+
+
+@pytest.mark.parametrize("schema", [None, SCHEMA], ids=["free", "grammar"])
+def test_logits_made_a_few_at_a_time_give_the_same_scores_and_gradients(tiny, monkeypatch, schema):
+    monkeypatch.setattr("drillyard.engine.tree.engine.MOST_CPU_LOGIT_BYTES", 10 * 4 * 432)
+    plain, tree = (learner(tiny(vocab_size=432), engine=name) for name in ("plain", "tree"))
+    rows = plain.engine.sample(prompts(plain.chat, schema, samples=2))
+    rows = [replace(rows[0], sampled=(), allowed=None), *rows, replace(rows[1], whole=True)]
+    made = []
+    tree.engine.network.lm_head.register_forward_hook(lambda *call: made.append(len(call[2])))
+    with torch.no_grad():
+        assert_close(
+            *(vars(side.engine.score(rows, 0.7, Cutoff(top_k=3))) for side in (tree, plain)), atol=1e-4, rtol=0
+        )
+    assert len(made) > 2
+    assert_close(update(tree.engine, rows[1:-1]), reference(plain.engine.model, rows[1:-1]), atol=2e-4, rtol=1e-4)
+
+
+def test_a_shared_prefix_gets_its_gradient_through_attention_that_runs_only_backwards(tiny):
+    plain, tree = (learner(tiny(num_hidden_layers=3), engine=name, budget=110) for name in ("plain", "tree"))
+    asked = [SamplingRequest((*range(10, 90), 100 + seed), 20, seed, temperature=1.0) for seed in range(6)]
+    with tree.engine.fixed_weights():
+        rows = tree.engine.sample(asked)
+        passes = counted_tokens(tree.engine)
+        gradients = update(tree.engine, rows)
+    assert passes[0] == 80
+    assert_close(gradients, reference(plain.engine.model, rows), atol=2e-4, rtol=1e-4)

@@ -23,6 +23,8 @@ from drillyard.engine.softmax import ScoredTokens
 from drillyard.engine.transfer import upload
 
 Result = TypeVar("Result")
+#: Some rows, and what `_predict` gives for them.
+Predicted = tuple[Sequence[TokenRow], Tensor, Indices]
 
 #: Below this budget, halving it again would free next to nothing.
 LEAST_BUDGET = 64
@@ -108,18 +110,17 @@ class Engine(Sampler):
         rows_c = np.repeat(np.arange(len(rows)), [len(row.scored) for row in rows])
         if not len(rows_c):
             return Scores(zeros_rt, zeros_rt, zeros_rt, zeros_rt)
-        with self.precision():
-            logits_nv, origins_c = self._predict(rows)
-        tokens = ScoredTokens(rows, logits_nv, origins_c, temperature)
+        parts = []
+        for some_rows, logits_nv, origins_c in self._predict_in_parts(rows):
+            tokens = ScoredTokens(some_rows, logits_nv, origins_c, temperature)
+            kept = [tokens.kept_mass(logits_nv, cutoff)] if cutoff else []
+            parts.append([*tokens.scores(logits_nv), *kept])
         positions_c = np.concatenate([row.scored for row in rows])
         places = tuple(upload(self.device, rows_c, positions_c))
-
-        def by_row(values_c: Tensor) -> Tensor:
-            return zeros_rt.index_put(places, values_c)
-
-        logprobs_rt, entropies_rt, allowed_rt = map(by_row, tokens.scores(logits_nv))
-        kept_rt = by_row(tokens.kept_mass(logits_nv, cutoff)) if cutoff else zeros_rt
-        return Scores(logprobs_rt, entropies_rt, kept_rt, allowed_rt)
+        logprobs_rt, entropies_rt, allowed_rt, *kept = (
+            zeros_rt.index_put(places, torch.cat(values)) for values in zip(*parts, strict=True)
+        )
+        return Scores(logprobs_rt, entropies_rt, kept[0] if cutoff else zeros_rt, allowed_rt)
 
     @torch.no_grad()
     def score_all(
@@ -199,6 +200,11 @@ class Engine(Sampler):
         if self.dtype == torch.float32:
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
+
+    def _predict_in_parts(self, rows: Sequence[TokenRow]) -> Iterator[Predicted]:
+        with self.precision():
+            logits_nv, origins_c = self._predict(rows)
+        yield rows, logits_nv, origins_c
 
     @abstractmethod
     def batches(self, rows: Sequence[TokenRow]) -> list[list[int]]:

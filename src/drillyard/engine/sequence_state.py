@@ -17,6 +17,8 @@ from drillyard.engine.sampler import SamplingRequest
 
 #: Stands for the token of a distribution whose logits are not finite.
 _NO_TOKEN = -1
+_STRETCH = 256
+_BELOW_ONE = 1 - 1e-12
 
 
 class SequenceState:
@@ -155,10 +157,7 @@ def _draw(
         tokens_c = logits_dv.argmax(dim=1)[which_c]
     else:
         chances_dv = cut_off(logits_dv.div_(temperature), cutoff).softmax(dim=1)
-        cumulative_dv = chances_dv.cumsum(dim=1, dtype=torch.float64)
-        thresholds_dc = distributions.values_c * cumulative_dv[:, -1:]
-        tokens_dc = torch.searchsorted(cumulative_dv, thresholds_dc, right=True)
-        tokens_c = tokens_dc.gather(0, which_c[None])[0]
+        tokens_c = _at_shares(chances_dv, which_c, distributions.values_c)
     tokens = torch.where(finite_d[which_c], tokens_c, _NO_TOKEN).tolist()
     if _NO_TOKEN in tokens:
         raise InputError(
@@ -166,3 +165,33 @@ def _draw(
             "Lower train.learning_rate, or use compute.precision: float32."
         )
     return tokens
+
+
+def _at_shares(chances_dv: Tensor, which_c: Tensor, shares_c: Tensor) -> Tensor:
+    """For each choice, the token at which the chances of its distribution add up to its share.
+
+    A CPU finds a stretch of the vocabulary first, since a running sum over all of it is slow there.
+    """
+    if not chances_dv.is_cpu:
+        cumulative_dv = chances_dv.cumsum(dim=1, dtype=torch.float64)
+        tokens_dc = torch.searchsorted(cumulative_dv, shares_c * cumulative_dv[:, -1:], right=True)
+        return tokens_dc.gather(0, which_c[None])[0]
+    spare = -chances_dv.shape[1] % _STRETCH
+    if spare:
+        chances_dv = torch.nn.functional.pad(chances_dv, (0, spare))
+    by_stretch = chances_dv.unflatten(1, (-1, _STRETCH))
+    stretches_c, shares_c = _locate(by_stretch.sum(dim=2)[which_c], shares_c)
+    places_c, _ = _locate(by_stretch[which_c, stretches_c], shares_c)
+    return torch.add(places_c, stretches_c, alpha=_STRETCH)
+
+
+def _locate(chances_ck: Tensor, shares_c: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which each row's share falls, and how far into it. Its chance is never zero."""
+    ends_ck = chances_ck.cumsum(dim=1, dtype=torch.float64)
+    thresholds_c1 = shares_c[:, None] * ends_ck[:, -1:]
+    # Only a row that is not finite reaches the limit.
+    places_c1 = torch.searchsorted(ends_ck, thresholds_c1, right=True).clamp_(
+        max=ends_ck.shape[1] - 1
+    )
+    left_c1 = (ends_ck.gather(1, places_c1) - thresholds_c1) / chances_ck.gather(1, places_c1)
+    return places_c1[:, 0], (1 - left_c1[:, 0]).clamp_(0, _BELOW_ONE)

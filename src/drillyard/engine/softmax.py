@@ -3,6 +3,7 @@
 Left to autograd, they would pass through a dozen matrices as large as the logits, and keep several.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ CPU_PIECE = 2**19
 GPU_PIECE = 2**26
 # Its exponential is zero, like that of minus infinity, but zero times it is a number.
 _FORBIDDEN = -1e4
+_LOG2_E = 1 / math.log(2)
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,11 @@ class ScoredTokens:
             start, stop = np.searchsorted(self._sorted_which, [span.start, span.stop])
             choices_k = self._order_c[start:stop]
             places = distributions.which_c[choices_k] - first, distributions.values_c[choices_k]
-            # Unnamed, the float32 logits are freed before the caller works on the piece.
-            logprobs_pv = (
-                distributions.logits(logits_nv, span).div_(self.temperature).log_softmax(dim=1)
-            )
+            logprobs_pv = distributions.logits(logits_nv, span)
+            if self.temperature != 1:
+                logprobs_pv.div_(self.temperature)
+            # Under the same name, the logits are freed before the caller works on the piece.
+            logprobs_pv = logprobs_pv.log_softmax(dim=1)
             yield _Piece(span, logprobs_pv, choices_k, places)
 
     def _by_token(self, values_d: Tensor) -> Tensor:
@@ -126,7 +129,7 @@ class _Scores(torch.autograd.Function):
         for piece in tokens.pieces(logits_nv):
             logprobs_pv = piece.logprobs_pv
             logprobs_c[piece.choices_k] = logprobs_pv[piece.places]
-            terms_pv = logprobs_pv.exp().mul_(logprobs_pv.clamp_(min=_FORBIDDEN))
+            terms_pv = _chances(logprobs_pv).mul_(logprobs_pv.clamp_(min=_FORBIDDEN))
             entropies_d[piece.span] = -terms_pv.sum(dim=1)
             del terms_pv  # The next piece needs its memory.
         context.save_for_backward(logits_nv, entropies_d)
@@ -148,7 +151,7 @@ class _Scores(torch.autograd.Function):
         offsets_d.index_put_((distributions.which_c,), for_logprobs_c, accumulate=True)
         for_logits_nv = torch.zeros_like(logits_nv)
         for piece in tokens.pieces(logits_nv):
-            chances_pv = piece.logprobs_pv.exp()
+            chances_pv = _chances(piece.logprobs_pv)
             slopes_pv = piece.logprobs_pv.clamp_(min=_FORBIDDEN)
             slopes_pv.mul_(-for_entropies_d[piece.span, None])
             slopes_pv.sub_(offsets_d[piece.span, None]).mul_(chances_pv)
@@ -158,6 +161,11 @@ class _Scores(torch.autograd.Function):
                 slopes_pv = _summed_by_row(for_logits_nv, origins_p, slopes_pv)
             for_logits_nv.index_copy_(0, origins_p, slopes_pv.to(logits_nv.dtype))
         return for_logits_nv, None
+
+
+def _chances(logprobs_pv: Tensor) -> Tensor:
+    # On some CPUs, PyTorch's `exp` takes four times as long as its `exp2`.
+    return (logprobs_pv * _LOG2_E).exp2_() if logprobs_pv.is_cpu else logprobs_pv.exp()
 
 
 def _summed_by_row(so_far_nv: Tensor, origins_p: Tensor, slopes_pv: Tensor) -> Tensor:

@@ -34,11 +34,14 @@ class ActivationCache:
     def __init__(self) -> None:
         #: The most nodes whose outputs are kept. A change must be followed by `clear`.
         self.room = 0
+        self._outputs: dict[object, _Outputs] = {}
         self.clear()
 
     def clear(self) -> None:
+        """Forgets all outputs. Their memory stays, or each step would touch other pages."""
         self._nodes = np.arange(0)
-        self._outputs: dict[object, _Outputs] = {}
+        for kept in self._outputs.values():
+            kept.count = 0
         #: The number of nodes in the sampler's running pass, if there is room for it.
         self._keeping: int | None = None
         self._placement: _Placement | None = None
@@ -71,12 +74,19 @@ class ActivationCache:
         if count != outputs_no.shape[0]:
             return
         kept = self._outputs.get(layer)
-        if kept is None:
+        if kept is None or kept.rows_no.shape[0] != self.room:
             kept = _Outputs(outputs_no.new_empty(self.room, outputs_no.shape[1]))
             self._outputs[layer] = kept
         end = len(self._nodes)
         kept.rows_no[end - count : end] = outputs_no
         kept.count += count
+
+    def has_all(self, layer: object) -> bool:
+        """Whether the layer's outputs are kept for every token of the update's running pass."""
+        placement, kept = self._placement, self._outputs.get(layer)
+        if placement is None or kept is None:
+            return False
+        return kept.count == len(self._nodes) and not len(placement.missing_m)
 
     def recall(
         self, layer: object, inputs_ni: Tensor, compute: Callable[[Tensor], Tensor]

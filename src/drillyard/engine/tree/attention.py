@@ -180,7 +180,7 @@ class _MaskedBlock:
 
     @staticmethod
     def shared(states_1gnd: Tensor) -> SharedStates:
-        return SharedStates(states_1gnd, node_axis=2)
+        return SharedStates(states_1gnd.squeeze(0), node_axis=1)
 
     def attend(
         self,
@@ -194,8 +194,8 @@ class _MaskedBlock:
             seen = (self._behind_qk >= 0) & (self._behind_qk < (window or np.inf))
             [seen_qk] = upload(query_1hqd.device, seen)
             self._biases[window] = torch.where(seen_qk, 0.0, -torch.inf).to(query_1hqd.dtype)
-        key_1gkd = keys.copies(self._keys_k)
-        value_1gkd = values.copies(self._keys_k)
+        key_1gkd = keys.copies(self._keys_k)[None]
+        value_1gkd = values.copies(self._keys_k)[None]
         outputs_1hqd = _attend_masked(query_1hqd, key_1gkd, value_1gkd, self._biases[window], scale)
         return outputs_1hqd.squeeze(0).transpose(0, 1)
 

@@ -39,6 +39,12 @@ def install_blocks(model: Any, fused: FusedLayers) -> None:
             layer.forward = _Block(layer, own, fused, rotation, is_last=layer is layers[-1]).forward
 
 
+def has_plain_head(model: Any) -> bool:
+    """Whether its logits are just a frozen layer's outputs, and so can be made a few at a time."""
+    is_known = type(model).__name__ in [f"{family}ForCausalLM" for family in FAMILIES]
+    return is_known and not any(weight.requires_grad for weight in model.lm_head.parameters())
+
+
 class _Block:
     def __init__(
         self,
@@ -73,14 +79,19 @@ class _Block:
         into_heads, from_heads, widening, narrowing = self._stacks
         inputs_ni = hidden_ni = hidden_1ni.squeeze(0)
         states_no = self._run(into_heads, self._first_norm, hidden_ni)
-        attended_ni = self._attend(layout, states_no, *kwargs["position_embeddings"])
+        cos_1nd, sin_1nd = kwargs["position_embeddings"]
+        step: Step = partial(self._attend, layout, cos_1nd, sin_1nd)
+        # Where sampling kept what follows it, attention runs in the backward pass alone, and keeps
+        # nothing. But a pass that wants no logits is run for its keys and values.
+        if not (self._fused.activations.has_all(from_heads) and layout.wanted.shape[0]):
+            states_no, step = step(states_no), _unchanged
         # After the last attention, a token matters only if its logits are wanted.
         skips = self._is_last and len(layout.wanted) < len(hidden_ni)
         if skips:
             hidden_ni = hidden_ni.index_select(0, layout.wanted)
-            attended_ni = attended_ni.index_select(0, layout.wanted)
+            states_no = states_no.index_select(0, layout.wanted)
         run = partial(self._run, keeps=not self._is_last)
-        hidden_ni = hidden_ni + run(from_heads, _unchanged, attended_ni)
+        hidden_ni = hidden_ni + run(from_heads, step, states_no)
         wide_no = run(widening, self._second_norm, hidden_ni)
         hidden_ni = hidden_ni + run(narrowing, self._gate, wide_no)
         if skips:
@@ -93,10 +104,10 @@ class _Block:
         return all(stack.factors() is not None for stack in self._stacks)
 
     def _attend(
-        self, layout: Layout, states_no: Tensor, cos_1nd: Tensor, sin_1nd: Tensor
+        self, layout: Layout, cos_1nd: Tensor, sin_1nd: Tensor, states_no: Tensor
     ) -> Tensor:
         attention, heads, groups = self._attention, self._heads, self._groups
-        states_1nhd = states_no.view(1, len(states_no), -1, attention.head_dim)
+        states_1nhd = states_no.view(1, states_no.shape[0], -1, attention.head_dim)
         turning_1nhd, value_1ngd = states_1nhd.split_with_sizes([heads + groups, groups], 2)
         if self._head_norms:
             parts = zip(self._head_norms, turning_1nhd.split([heads, groups], 2), strict=True)
@@ -107,7 +118,7 @@ class _Block:
         outputs_1nhd = layout.attend(
             attention.layer_idx, query_1hnd, key_1gnd, value_1gnd, attention.scaling, self._window
         )
-        return outputs_1nhd.reshape(len(states_no), -1)
+        return outputs_1nhd.reshape(states_no.shape[0], -1)
 
     def _run(self, stack: Stack, step: Step, inputs_ni: Tensor, *, keeps: bool = True) -> Tensor:
         """The stack's outputs for `step(inputs_ni)`."""
@@ -160,7 +171,9 @@ class _Stacked(torch.autograd.Function):
             stepped_ni, gradients[0], factors, onward=onward
         )
         if for_inputs_ni is not None and stepped_ni is not inputs_ni:
-            [for_inputs_ni] = torch.autograd.grad(stepped_ni, inputs_ni, for_inputs_ni)
+            # Attention also leads to a shared prefix, whose gradients add up in the same way.
+            torch.autograd.backward(stepped_ni, for_inputs_ni)
+            for_inputs_ni = inputs_ni.grad
         return None, None, None, None, for_inputs_ni, *for_factors
 
 

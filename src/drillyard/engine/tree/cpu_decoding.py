@@ -12,10 +12,12 @@ from drillyard.core.rows import Indices
 from drillyard.engine.sequence_state import SequenceState, unfinished, write_next_tokens
 from drillyard.engine.tree.lanes import Lanes, lane_length
 from drillyard.engine.tree.prefix_cache import Prediction, PrefixCache
-from drillyard.engine.trie import pack_for_sampling
+from drillyard.engine.trie import pack_for_sampling, shared_size
 
 #: After this many passes in which answers shared and guessed little, they move to lanes.
 UNSHARED_PASSES = 16
+#: Lanes each read their own copy of a prompt. They pay up to this many keys for each of the tree's.
+MOST_COPIES = 3
 #: A guess must be right with this chance, and a higher one among many answers: a pass is saved
 #: only if all of them get ahead, and its own cost is that of a few dozen tokens.
 LEAST_CHANCE = 0.3
@@ -56,7 +58,7 @@ def _decode_in_tree(
         different = len({origins[0] for origins in prediction.origins})
         unshared_passes = 0 if draws >= 1.25 * different else unshared_passes + 1
         going_on = unfinished(sequences)
-        if not going_on or (unshared_passes >= UNSHARED_PASSES and _fit_lanes(going_on, cache)):
+        if not going_on or (unshared_passes >= UNSHARED_PASSES and _suit_lanes(going_on, cache)):
             return [_cached_path(cache, sequence) for sequence in going_on]
         sequences = going_on
 
@@ -88,11 +90,14 @@ def _cached_path(cache: PrefixCache, sequence: SequenceState) -> Indices:
     return cache.trie.find((*sequence.request.context, *sequence.tokens[:-1]))
 
 
-def _fit_lanes(sequences: Sequence[SequenceState], cache: PrefixCache) -> bool:
+def _suit_lanes(sequences: Sequence[SequenceState], cache: PrefixCache) -> bool:
     if any(kind > 1 for _, kind in cache.buffers):  # Lanes hold only keys and values.
         return False
     longest = max(sequence.max_length for sequence in sequences)
-    return len(sequences) * lane_length(longest) <= cache.limit
+    if len(sequences) * lane_length(longest) > cache.limit:
+        return False
+    so_far = [(*sequence.request.context, *sequence.tokens) for sequence in sequences]
+    return len(so_far) * max(map(len, so_far)) <= MOST_COPIES * shared_size(so_far)
 
 
 def _decode_in_lanes(

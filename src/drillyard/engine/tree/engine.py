@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drillyard.core.rows import Indices, TokenRow
+from drillyard.engine.base import Predicted
 from drillyard.engine.grammar import Grammars
 from drillyard.engine.memory import cache_tokens
 from drillyard.engine.plain import PlainEngine
@@ -18,11 +19,11 @@ from drillyard.engine.sequence_state import SequenceState
 from drillyard.engine.tree import cpu_decoding, gpu_decoding, hybrids
 from drillyard.engine.tree.activation_cache import ActivationCache
 from drillyard.engine.tree.attention import TreeLayout
-from drillyard.engine.tree.blocks import install_blocks
+from drillyard.engine.tree.blocks import has_plain_head, install_blocks
 from drillyard.engine.tree.fused import FusedLayers
 from drillyard.engine.tree.graphs import Graphs
 from drillyard.engine.tree.lora import patch_lora
-from drillyard.engine.tree.passes import enable_layouts, run_pass
+from drillyard.engine.tree.passes import Layout, enable_layouts, run_pass, run_without_head
 from drillyard.engine.tree.prefix_cache import PrefixCache
 from drillyard.engine.tree.recompute import mark_recomputed_layers, recomputing
 from drillyard.engine.tree.shared_prefix import SharedPrefix
@@ -46,6 +47,8 @@ class Shortcuts:
 #: A CPU is short of arithmetic, and a GPU of time on its host.
 ON_CPU = Shortcuts(cpu_decoding.decode, speculates=True, kept_budgets=4, prefix_saving=64)
 ON_GPU = Shortcuts(gpu_decoding.decode, speculates=False, kept_budgets=0, prefix_saving=4096)
+#: The allocator reuses a block up to this size. A larger one is mapped afresh, page by page.
+MOST_CPU_LOGIT_BYTES = 30 * 1024**2
 
 
 class TreeEngine(PlainEngine):
@@ -80,10 +83,12 @@ class TreeEngine(PlainEngine):
         patch_lora(model, self._activations)
         # FSDP2 owns the memory of a sharded model's weights.
         self._fused = None
+        self._splits_logits = False
         if not self.sharded:
             self._fused = FusedLayers(self.network, self.dtype, self._activations)
             if self.device.type == "cpu":
                 install_blocks(model, self._fused)
+                self._splits_logits = has_plain_head(self.network)
         self.cache_tokens = cache_tokens(model, self.dtype)
 
     def reset_cache(self) -> None:
@@ -153,6 +158,25 @@ class TreeEngine(PlainEngine):
     def _predict(self, rows: Sequence[TokenRow]) -> tuple[Tensor, Indices]:
         if not all(map(self._fits_tree, rows)):
             return super()._predict(rows)
+        return self._run_tree(rows, run_pass)
+
+    def _predict_in_parts(self, rows: Sequence[TokenRow]) -> Iterator[Predicted]:
+        if not self._splits_logits or not all(map(self._fits_tree, rows)):
+            yield from super()._predict_in_parts(rows)
+            return
+        with self.precision():
+            hidden_ni, origins_c = self._run_tree(rows, run_without_head)
+        head = self.network.lm_head
+        most = MOST_CPU_LOGIT_BYTES // (head.out_features * self.dtype.itemsize)
+        for some_rows, some_origins_c in _in_parts(rows, origins_c, most):
+            needed_n, places_c = np.unique(some_origins_c, return_inverse=True)
+            with self.precision():
+                logits_nv = head(hidden_ni.index_select(0, torch.from_numpy(needed_n)))
+            yield some_rows, logits_nv, places_c
+
+    def _run_tree(
+        self, rows: Sequence[TokenRow], run: Callable[[Any, Layout], Tensor]
+    ) -> tuple[Tensor, Indices]:
         # A pass without gradients may be the reference policy's, whose adapter no cache has seen.
         learning = torch.is_grad_enabled()
         prefix = self._prefix if learning else None
@@ -171,8 +195,8 @@ class TreeEngine(PlainEngine):
         layout = TreeLayout(list(segments.values()), nodes_c, self.device, prefix)
         twins = trie.twins(self._cache.trie)[prefix_length:] if learning else None
         with recomputing(), self._activations.recalling(twins):
-            logits_nv = run_pass(self.network, layout)
-        return logits_nv, np.searchsorted(layout.wanted_nodes, nodes_c)
+            outputs = run(self.network, layout)
+        return outputs, np.searchsorted(layout.wanted_nodes, nodes_c)
 
     def _decode(self, sequences: Sequence[SequenceState]) -> None:
         longest = self._longest_sampled()
@@ -194,6 +218,22 @@ class TreeEngine(PlainEngine):
             return self._longest_row
         # Lanes cannot hold a recurrence, and a prompt that fills the cache would run alone.
         return min(self._longest_row, self.cache_tokens // 2) if self.shortcuts.speculates else 0
+
+
+def _in_parts(
+    rows: Sequence[TokenRow], origins_c: Indices, most: int
+) -> Iterator[tuple[Sequence[TokenRow], Indices]]:
+    """Runs of rows with their origins, of which each has at most that many or a single row's."""
+    first = start = end = 0
+    needed: set[int] = set()
+    for index, row in enumerate(rows):
+        own = set(origins_c[end : end + len(row.scored)].tolist())
+        if needed and own - needed and len(needed) + len(own - needed) > most:
+            yield rows[first:index], origins_c[start:end]
+            first, start, needed = index, end, set()
+        needed |= own
+        end += len(row.scored)
+    yield rows[first:], origins_c[start:]
 
 
 def _longest_encoded(config: Any) -> float:

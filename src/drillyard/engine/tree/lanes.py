@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from drillyard.core.rows import Indices
 from drillyard.engine.sequence_state import SequenceState, write_next_tokens
@@ -38,9 +38,12 @@ class Lanes:
         self._sequences = sequences
         self.device = cache.device
         self.count = len(sequences)
-        self.length = lane_length(max(sequence.max_length for sequence in sequences))
         #: How many tokens each lane holds.
         self.filled = [len(path) for path in paths]
+        # A CPU's products would copy a part of the lanes, so there they grow and are read whole.
+        self._grows = self.device.type == "cpu" and not cache.graphs.usable
+        lengths = self.filled if self._grows else [sequence.max_length for sequence in sequences]
+        self.length = lane_length(max(lengths))
         # A mask hides the rest of a lane only if that holds numbers, so it gets the first node's.
         padded = [np.pad(path, (0, self.length - len(path))) for path in paths]
         [nodes] = upload(self.device, np.concatenate(padded))
@@ -73,6 +76,9 @@ class Lanes:
         lanes_n = np.repeat(list(added), counts)
         offsets_n = np.arange(len(tokens_n)) - np.repeat(ends - counts, counts)
         positions_n = np.array(self.filled)[lanes_n] + offsets_n
+        keys = lane_length(int(positions_n.max()) + 1)
+        if self._grows:
+            keys = self._grow_to(keys)
         rows_n = lanes_n * self.length + positions_n
         # Every lane gets as many queries as the widest. Spare ones repeat the pass's first token.
         widest = int(counts.max())
@@ -80,20 +86,27 @@ class Lanes:
         sources = np.zeros(self.count * widest, np.int64)
         sources[places_n] = np.arange(len(tokens_n))
         tensors = upload(self.device, tokens_n, positions_n, ends - 1, rows_n, places_n, sources)
-        layout = LaneLayout(self, tensors, lane_length(int(positions_n.max()) + 1))
-        return self.logits(layout), range(len(added))
+        return self.logits(LaneLayout(self, tensors, keys)), range(len(added))
 
     def logits(self, layout: "LaneLayout") -> Tensor:
         return run_pass(self._cache.network, layout)
 
     def copy_back(self, paths: Sequence[Indices]) -> None:
-        """Puts what the lanes hold into the cache, at the nodes of each one's path."""
+        """Moves what the lanes hold into the cache, at the nodes of each one's path."""
         rows = [lane * self.length + np.arange(len(path)) for lane, path in enumerate(paths)]
         nodes, firsts = np.unique(np.concatenate(paths), return_index=True)
         nodes_n, rows_n = upload(self.device, nodes, np.concatenate(rows)[firsts])
-        for slot, buffer in self.buffers.items():
-            states_1gnd = buffer.index_select(1, rows_n)[None]
+        for slot in list(self.buffers):
+            states_1gnd = self.buffers.pop(slot).index_select(1, rows_n)[None]
             self._cache.extend(slot, nodes_n, len(self._cache.trie), states_1gnd)
+
+    def _grow_to(self, length: int) -> int:
+        if length > self.length:
+            for slot, buffer in self.buffers.items():
+                by_lane = buffer.unflatten(1, (self.count, -1))
+                self.buffers[slot] = pad(by_lane, (0, 0, 0, length - self.length)).flatten(1, 2)
+            self.length = length
+        return self.length
 
 
 class LaneLayout:
@@ -131,9 +144,8 @@ class LaneLayout:
         by_group = padded.view(groups, sharing, lanes, self._widest, -1)
         query_glqd = by_group.transpose(1, 2).flatten(2, 3)
         bias_1lqk = self._bias(window, sharing, query_1hnd.dtype)
-        outputs_glqd = scaled_dot_product_attention(
-            query_glqd, key_glkd, value_glkd, bias_1lqk, scale=scale
-        )
+        attend = _attend_by_products if key_glkd.is_cpu else scaled_dot_product_attention
+        outputs_glqd = attend(query_glqd, key_glkd, value_glkd, bias_1lqk, scale=scale)
         by_lane = outputs_glqd.unflatten(2, (-1, self._widest)).permute(1, 3, 0, 2, 4)
         by_query = by_lane.reshape(lanes * self._widest, heads, -1)
         return by_query.index_select(0, self._places_n)[None]
@@ -150,3 +162,11 @@ class LaneLayout:
             seen_lqk = (behind_lqk >= 0) & (behind_lqk < (window or self._keys))
             self._biases[window, sharing] = torch.where(seen_lqk, 0.0, -torch.inf).to(dtype)[None]
         return self._biases[window, sharing]
+
+
+def _attend_by_products(
+    query_glqd: Tensor, key_glkd: Tensor, value_glkd: Tensor, bias_1lqk: Tensor, scale: float
+) -> Tensor:
+    """For so few queries, this beats a CPU's fused kernel."""
+    scores_glqk = torch.add(bias_1lqk, query_glqd @ key_glkd.mT, alpha=scale)
+    return scores_glqk.softmax(dim=3) @ value_glkd

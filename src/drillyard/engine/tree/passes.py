@@ -44,15 +44,24 @@ def enable_layouts(model: Any) -> None:
 
 def run_pass(model: Any, layout: Layout) -> Tensor:
     """The logits [wanted, vocabulary]."""
-    return model(
-        input_ids=layout.tokens_n[None],
-        position_ids=layout.positions_n[None],
+    return model(**_inputs(layout), logits_to_keep=layout.wanted).logits.squeeze(0)
+
+
+def run_without_head(model: Any, layout: Layout) -> Tensor:
+    """What the model's head would read [wanted, width]."""
+    hidden_1ni = model.model(**_inputs(layout)).last_hidden_state
+    return hidden_1ni.squeeze(0).index_select(0, layout.wanted)
+
+
+def _inputs(layout: Layout) -> dict[str, Any]:
+    return {
+        "input_ids": layout.tokens_n[None],
+        "position_ids": layout.positions_n[None],
         # Any 4-D mask stops transformers from building a square one.
-        attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.tokens_n.device),
-        logits_to_keep=layout.wanted,
-        use_cache=False,
-        tree_layout=layout,
-    ).logits.squeeze(0)
+        "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=layout.tokens_n.device),
+        "use_cache": False,
+        "tree_layout": layout,
+    }
 
 
 def _attend(

@@ -107,7 +107,7 @@ class Recurrence:
         if self._past:
             slot = self._layer, kind
             states_1gnd = self._past.extend(slot, self._nodes_n, self._size, states_1gnd)
-        return SharedStates(states_1gnd, node_axis=2)
+        return SharedStates(states_1gnd.squeeze(0), node_axis=1)
 
     def _cut_into_blocks(self, first_new: int) -> list["_Block"]:
         waste = CPU_BLOCK_WASTE if self._device.type == "cpu" else GPU_BLOCK_WASTE
@@ -146,16 +146,16 @@ class _Block:
 
     def run(
         self,
-        key_1gkd: Tensor,
-        log_decay_1hk1: Tensor,
+        key_gkd: Tensor,
+        log_decay_hk1: Tensor,
         query_gqd: Tensor,
         value_hqd: Tensor,
         strength_hq: Tensor | None,
         *sources: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """What its queries read, and what its nodes write."""
-        key_gkd = key_1gkd.squeeze(0).float()
-        faded_hqk = self._faded(log_decay_1hk1.view(len(value_hqd), 1, -1))
+        key_gkd = key_gkd.float()
+        faded_hqk = self._faded(log_decay_hk1.mT)
 
         def weights(reader_gqd: Tensor) -> Tensor:
             by_group = faded_hqk.unflatten(0, (len(key_gkd), -1))
