@@ -5,14 +5,13 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from math import ceil
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import ours
-import stock
 import torch
 from measures import Evaluation, Timing, matrix_rate
 from workloads import NAMES, Workload
@@ -35,6 +34,12 @@ def _timed_fairly(function: Callable[..., Any], *arguments: Any) -> Any:
     if torch.get_num_threads() == 1 and not torch.cuda.is_available():
         time.perf_counter = time.process_time
     return function(*arguments)
+
+
+def side(name: str, *arguments: Any) -> Any:
+    """Calls a contender's function, such as `ours.train`. Its process then holds no library of the other's."""
+    module, function = name.split(".")
+    return getattr(import_module(module), function)(*arguments)
 
 
 def mean(timings: Sequence[Timing], field: str = "seconds") -> float:
@@ -61,7 +66,8 @@ def best_micro_batch(workload: Workload, sizes: Sequence[int]) -> int:
     """Tried on short steps: an update's cost for a token does not depend on their number."""
     least = workload.recipe().train.scenarios_per_step
     steps = {
-        size: stock.train(workload.shortened(size * ceil(least / size)), 1, size, False).steps[0] for size in sizes
+        size: side("stock.train", workload.shortened(size * ceil(least / size)), 1, size, False).steps[0]
+        for size in sizes
     }
     costs = {size: 1000 * (step.seconds - step.sampling_seconds) / step.updated_tokens for size, step in steps.items()}
     print("Stock update by micro-batch:", ", ".join(f"{size}: {costs[size]:.2f} ms a token" for size in sizes))
@@ -74,9 +80,9 @@ def compare_steps(workload: Workload, options: argparse.Namespace, rate: float) 
     theirs, own = [], []
     for seed in range(options.rounds):
         theirs.append(
-            in_new_process(stock.train, workload.but(f"seed={seed}"), options.steps, size, options.continuous)
+            in_new_process(side, "stock.train", workload.but(f"seed={seed}"), options.steps, size, options.continuous)
         )
-        own.append(in_new_process(ours.train, workload.but(f"seed={seed}"), options.steps))
+        own.append(in_new_process(side, "ours.train", workload.but(f"seed={seed}"), options.steps))
     print(COLUMNS)
     show(f"Stock TRL, micro-batch {size}{', continuous' if options.continuous else ''}", theirs, rate)
     show("Drillyard", own, rate)
@@ -94,7 +100,7 @@ def show_extras(workload: Workload, rate: float) -> None:
         ("with the grammar", 5, ["decoding.grammar=true"]),
         ("ten times the rollouts", 1, [f"train.scenarios_per_step={10 * recipe.train.scenarios_per_step}"]),
     ):
-        show(label, [in_new_process(ours.train, workload.but(*overrides), steps)], rate)
+        show(label, [in_new_process(side, "ours.train", workload.but(*overrides), steps)], rate)
 
 
 def compare_evaluation(workload: Workload, options: argparse.Namespace) -> None:
@@ -102,8 +108,8 @@ def compare_evaluation(workload: Workload, options: argparse.Namespace) -> None:
     by_batch: dict[int, list[Evaluation]] = {size: [] for size in options.batch_sizes}
     for _ in range(options.rounds):
         for size, theirs in by_batch.items():
-            theirs.append(in_new_process(stock.evaluate, workload, count, size))
-        own.append(in_new_process(ours.evaluate, workload, count))
+            theirs.append(in_new_process(side, "stock.evaluate", workload, count, size))
+        own.append(in_new_process(side, "ours.evaluate", workload, count))
     size, theirs = min(by_batch.items(), key=lambda pair: sum(run.seconds for run in pair[1]))
     stock_seconds, seconds = (fmean(run.seconds for run in side) for side in (theirs, own))
     rounds = ", ".join(f"{a.seconds / b.seconds:.1f}" for a, b in zip(theirs, own, strict=True))

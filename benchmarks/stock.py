@@ -1,5 +1,6 @@
 """Stock GRPOTrainer, and batched generation with transformers, on a workload."""
 
+import os
 import tempfile
 import time
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from workloads import TOOL_TURNS, Workload
 
 from drillyard.core.rows import TokenRow
 from drillyard.engine.chat import Chat
-from drillyard.engine.models.hardware import choose_hardware
+from drillyard.engine.models.hardware import KERNEL_CACHES, choose_hardware
 from drillyard.engine.models.loading import load_model
 from drillyard.envs.rollout.loop import play
 from drillyard.envs.task import Answer, TurnRequest
@@ -25,6 +26,7 @@ from drillyard.train.batch_sampler import batch_of
 
 
 def train(workload: Workload, steps: int, micro_batch: int, continuous: bool) -> Timing:
+    os.environ.update(dict.fromkeys(KERNEL_CACHES, "1024"))  # As PyTorch has them.
     model = load_model(workload.base(), choose_hardware(workload.recipe().compute), workload.adapter, trainable=True)
     meter = Meter(model)
     _train(model, meter, workload.shortened(2), 1, 2, continuous)

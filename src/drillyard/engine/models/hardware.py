@@ -22,6 +22,10 @@ from drillyard.storage.records.decoding import DECODING, ServedDecoding
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 #: M_TRIM_THRESHOLD, and M_MMAP_THRESHOLD at its largest.
 _MALLOC_OPTIONS = {-1: 128 * 1024**2, -3: 32 * 1024**2}
+#: oneDNN builds a kernel of about 0.7 MB for each shape of a product, and would keep 1,024 of them.
+#: Trees have ever new shapes, and a pass uses about a hundred.
+KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_KEPT_KERNELS = 192
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,8 @@ def settle_heap() -> None:
     if _GLIBC:
         for option, value in _MALLOC_OPTIONS.items():
             _GLIBC.mallopt(option, value)
+    for variable in KERNEL_CACHES:
+        os.environ.setdefault(variable, str(_KEPT_KERNELS))
 
 
 def _unfreeze_for_triton() -> None:

@@ -196,7 +196,37 @@ class _Rotation:
 def _norm(module: Any) -> Step:
     weight = module.weight
     shape, epsilon = tuple(weight.shape), module.variance_epsilon
-    return lambda inputs: torch.rms_norm(inputs, shape, weight, epsilon)
+
+    def normed(inputs: Tensor) -> Tensor:
+        if inputs.requires_grad and torch.is_grad_enabled():
+            return _Normed.apply(inputs, weight, epsilon)  # type: ignore[no-untyped-call]
+        return torch.rms_norm(inputs, shape, weight, epsilon)
+
+    return normed
+
+
+class _Normed(torch.autograd.Function):
+    """An RMS norm of frozen weights. On a CPU, autograd would take a dozen passes over float32."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        context.epsilon = epsilon
+        return torch.rms_norm(inputs, weight.shape, weight, epsilon)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """A layer norm's kernel at a mean of zero, without the term that comes from its mean."""
+        inputs, weight = context.saved_tensors
+        [gradient], width = gradients, len(weight)
+        lengths = torch.linalg.vector_norm(inputs.float(), dim=-1, keepdim=True)
+        scales = (lengths.square() / width + context.epsilon).rsqrt()
+        only_inputs = [True, False, False]
+        for_inputs, _, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, inputs, [width], scales * 0, scales, weight.float(), None, only_inputs
+        )
+        from_mean = (gradient * weight).mean(dim=-1, keepdim=True) * scales
+        return for_inputs.add_(from_mean.to(inputs.dtype)), None, None
 
 
 def _gated(activation: Step, wide_no: Tensor) -> Tensor:
