@@ -1,5 +1,7 @@
 """Models with convolutions and recurrences share their prompts on the tree, and compute what they do alone."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
 from random import Random
@@ -12,6 +14,7 @@ from drillyard.core.rows import TokenRow
 from drillyard.engine.sampler import SamplingRequest
 from drillyard.engine.tree import hybrids, recurrence
 from drillyard.engine.tree.engine import ON_GPU
+from drillyard.serving.batching import BatchingSampler
 from tests.engine.test_reuse import reference, two_turns, update
 from tests.support.engines import SCHEMA, counted_tokens, learner, prompts
 from tests.support.families import DELTA_NET, EXPERTS, MAMBA
@@ -95,7 +98,20 @@ def test_random_trees_in_small_blocks_continue_from_any_cached_node(tmp_path, mo
         assert_close(tree.engine.token_logprobs(rows), plain.engine.token_logprobs(rows), atol=1e-4, rtol=0)
 
 
-def test_a_gpu_samples_a_hybrid_in_padded_batches(tmp_path):
-    plain, tree = both_engines(tmp_path, "lfm2")
+def test_a_gpu_samples_a_hybrid_in_padded_batches_which_a_server_does_not_pause(tmp_path):
+    plain, tree = both_engines(tmp_path, "lfm2", budget=8)
     tree.engine.shortcuts = ON_GPU
-    assert tree.engine.sample(prompts(plain.chat)) == plain.engine.sample(prompts(plain.chat))
+    asked = prompts(plain.chat, samples=1)
+    server, late = BatchingSampler(tree.engine), []
+
+    def arrive(tokens):
+        if len(tokens) == 1:
+            late.append(threads.submit(server.sample, asked[:1]))
+            while server._arrivals.empty():
+                time.sleep(0.001)
+        return True
+
+    with ThreadPoolExecutor(1) as threads:
+        rows = server.sample([*asked[:2], replace(asked[2], listener=arrive)])
+        assert [*rows, *late[0].result()] == plain.engine.sample([*asked, asked[0]])
+    server.close()

@@ -13,7 +13,7 @@ from drillyard.core.errors import InputError
 from drillyard.core.recipe.decoding import DecodingSettings
 from drillyard.engine.chat import Chat
 from drillyard.engine.sampler import SamplingRequest
-from drillyard.engine.sequence_state import SequenceState
+from drillyard.engine.sequence_state import SequenceState, _at_shares
 from drillyard.engine.tree.lanes import Lanes
 from drillyard.envs.actions import object_schema
 from tests.engine.test_reuse import reference, two_turns, update
@@ -157,3 +157,19 @@ def test_long_answers_move_to_lanes_through_fused_layers_and_draw_the_same(tiny,
     assert moved.called
     assert rows == two_turns(plain.engine, asked)
     torch.testing.assert_close(gradients, reference(plain.engine.model, rows), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 256, 1000])
+def test_a_draw_is_the_token_at_which_the_chances_add_up_to_its_number(vocabulary):
+    generator = torch.Generator().manual_seed(vocabulary)
+    chances = torch.rand(3, vocabulary, generator=generator) ** 9
+    chances[1, 3:] = chances[2, :-1] = 0
+    shares = torch.cat([torch.rand(597, generator=generator).double(), torch.tensor([0, 0, 0]).double()])
+    shares[:3] = 1 - 2**-53
+    which = torch.arange(600) % 3
+    sums = chances.double().cumsum(dim=1)[which]
+    tokens = _at_shares(chances, which, shares)
+    own, ends = chances[which, tokens], sums[range(600), tokens]
+    assert own.all()
+    # Within float32's rounding, its number lies in the token's own stretch of the sum.
+    assert ((ends - own / 2 - shares * sums[:, -1]).abs() <= own / 2 + 1e-6 * sums[:, -1]).all()

@@ -91,6 +91,10 @@ class Engine(Sampler):
     def start(self, request: SamplingRequest) -> SequenceState:
         return SequenceState(request, self.grammars, self.stop_ids)
 
+    def can_pause(self, sequence: SequenceState) -> bool:
+        """Whether it keeps what it has computed of this answer when that is paused."""
+        return False
+
     @torch.no_grad()
     def advance(self, sequences: Sequence[SequenceState]) -> None:
         """Writes on at these answers, until each has ended or is paused."""

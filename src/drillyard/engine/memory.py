@@ -108,18 +108,19 @@ def token_budget(model: Any, dtype: torch.dtype, *, checkpointing: bool = False)
     return gpu_token_budget(free - optimiser_bytes(model), token_bytes)
 
 
-def cache_tokens(model: Any, dtype: torch.dtype) -> int:
+def cache_tokens(model: Any, dtype: torch.dtype, *, hybrid: bool = False) -> int:
     """How many tokens' keys and values sampling keeps.
 
     It ignores other programs, so that runs cut their work alike.
     """
     shape = Shape.of(model.config)
     if model.device.type == "cpu":
+        if not hybrid:
+            return CPU_CACHE_BYTES // shape.cache_bytes(dtype)
         # A recurrent layer keeps a token's inputs to its convolution, and about as much again.
         convolutions = [module for module in model.modules() if isinstance(module, torch.nn.Conv1d)]
         recurrent = 2 * sum(module.in_channels for module in convolutions) * dtype.itemsize
-        room = CPU_HYBRID_CACHE_BYTES if recurrent else CPU_CACHE_BYTES
-        return room // (shape.cache_bytes(dtype) + recurrent)
+        return CPU_HYBRID_CACHE_BYTES // (shape.cache_bytes(dtype) + recurrent)
     weights = sum(_held(parameter) * parameter.element_size() for parameter in model.parameters())
     total = torch.cuda.get_device_properties(model.device).total_memory
     return gpu_cache_tokens(total - weights - optimiser_bytes(model), shape, dtype)

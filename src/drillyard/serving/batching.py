@@ -12,7 +12,6 @@ from drillyard.core.rows import TokenRow
 from drillyard.engine.base import Engine
 from drillyard.engine.sampler import Sampler, SamplingRequest
 from drillyard.engine.sequence_state import SequenceState
-from drillyard.engine.tree.engine import TreeEngine
 
 #: Answers that the engine writes at once. Further requests wait.
 MOST_ACTIVE = 64
@@ -33,8 +32,6 @@ class BatchingSampler(Sampler):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.grammars, engine.stop_ids)
         self._engine = engine
-        # Only a tree keeps what it has computed of a paused answer.
-        self._can_pause = isinstance(engine, TreeEngine)
         self._arrivals: SimpleQueue[_Job | None] = SimpleQueue()
         self._active: dict[_Job, SequenceState] = {}
         #: The job that got the batch's latest token.
@@ -99,7 +96,7 @@ class BatchingSampler(Sampler):
 
     def _hear(self, job: _Job, tokens: tuple[int, ...]) -> bool:
         self._latest = job
-        if self._can_pause and self._can_admit():
+        if self._can_admit() and all(map(self._engine.can_pause, self._active.values())):
             for sequence in self._active.values():
                 sequence.paused = True
         return job.request.listener is None or job.request.listener(tokens)

@@ -89,7 +89,7 @@ class TreeEngine(PlainEngine):
             if self.device.type == "cpu":
                 install_blocks(model, self._fused)
                 self._splits_logits = has_plain_head(self.network)
-        self.cache_tokens = cache_tokens(model, self.dtype)
+        self.cache_tokens = cache_tokens(model, self.dtype, hybrid=self._is_hybrid)
 
     def reset_cache(self) -> None:
         self._cache.clear()
@@ -104,6 +104,9 @@ class TreeEngine(PlainEngine):
     def start(self, request: SamplingRequest) -> SequenceState:
         speculate = self.shortcuts.speculates
         return SequenceState(request, self.grammars, self.stop_ids, speculate=speculate)
+
+    def can_pause(self, sequence: SequenceState) -> bool:
+        return self._grows_in_tree(sequence)
 
     @contextmanager
     def fixed_weights(self) -> Iterator[None]:
@@ -199,9 +202,8 @@ class TreeEngine(PlainEngine):
         return outputs, np.searchsorted(layout.wanted_nodes, nodes_c)
 
     def _decode(self, sequences: Sequence[SequenceState]) -> None:
-        longest = self._longest_sampled()
-        long = [sequence for sequence in sequences if sequence.max_length > longest]
-        short = [sequence for sequence in sequences if sequence.max_length <= longest]
+        long = [sequence for sequence in sequences if not self._grows_in_tree(sequence)]
+        short = [sequence for sequence in sequences if self._grows_in_tree(sequence)]
         super()._decode(long)
         if not short:
             return
@@ -213,11 +215,12 @@ class TreeEngine(PlainEngine):
             self.reset_cache()  # The trie may be ahead of the keys and values.
             raise
 
-    def _longest_sampled(self) -> float:
-        if not self._is_hybrid:
-            return self._longest_row
-        # Lanes cannot hold a recurrence, and a prompt that fills the cache would run alone.
-        return min(self._longest_row, self.cache_tokens // 2) if self.shortcuts.speculates else 0
+    def _grows_in_tree(self, sequence: SequenceState) -> bool:
+        length = sequence.max_length
+        # A GPU's lanes cannot hold a recurrence, and a prompt that fills the cache would run alone.
+        if self._is_hybrid and (not self.shortcuts.speculates or 2 * length > self.cache_tokens):
+            return False
+        return length <= self._longest_row
 
 
 def _in_parts(
