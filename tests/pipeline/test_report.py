@@ -31,7 +31,13 @@ def test_the_report_is_one_page_in_which_a_completion_stays_text(project, monkey
     page = Document(result["report"])
     assert not page.tags & {"img", "link"}
     assert not page.attributes & {"src", "href"}
-    for expected in (MARKUP, "=1+1", "registered but not promoted", "part: answer", result["steps"]["train"]["digest"]):
+    for expected in (
+        MARKUP,
+        "=1+1",
+        "Not promoted: 8 held-out scenarios are too few",
+        "part: answer",
+        result["steps"]["train"]["digest"],
+    ):
         assert expected in page.text
     assert f"{result['scores']['blind']['mean']:+.3f} [{result['scores']['blind']['low']:+.3f}" in page.text
     assert [file.path for file in project.mlflow.list_artifacts(result["run_id"], "report")] == ["report/report.html"]
@@ -39,6 +45,6 @@ def test_the_report_is_one_page_in_which_a_completion_stays_text(project, monkey
 
 def test_a_refused_run_has_a_report_with_its_findings(project):
     text = Document(project.run("env.options.reward=valid", expect=3)["report"]).text
-    assert "The reward check refused this run" in text
+    assert "Refused by the reward check: " in text
     assert "Error: " in text
     assert "Held-out scenarios" not in text

@@ -122,7 +122,7 @@ def test_each_task_has_its_own_scores_wherever_they_are_shown(both):
     assert both.ok("show", "--task", "quiz")["total"] == 7
 
     printed = both.cli("run", both.recipe).stdout
-    assert "digits: 40 held-out" in printed and "letters: 40 held-out" in printed
+    assert "digits: merged" in printed and "letters: merged" in printed and printed.count("95% intervals") == 1
 
 
 def test_each_task_is_judged_at_its_share_of_the_error(both):

@@ -23,6 +23,9 @@ SERVICES = (
     "drillyard.storage.",
     "drillyard.train.checkpoints.",
     "drillyard.train.rollout_log.",
+    "drillyard.train.alarms.",
+    "drillyard.train.remedies.",
+    "drillyard.pipeline.watching.",
     "drillyard.pipeline.train.Training._open_journal.",
     "drillyard.release.context.footprint.",
     # Hooks that Python calls on any import or opened file.

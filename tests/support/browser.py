@@ -21,6 +21,8 @@ FLAGS = (
     # What the browser asks for on its own behalf passes no page's routes.
     "--host-resolver-rules=MAP * ~NOTFOUND, " + ", ".join(f"EXCLUDE {host}" for host in LOOPBACK),
 )
+WIDTHS = {"desktop": {"width": 1280, "height": 800}, "phone": {"width": 360, "height": 740}}
+every_width = pytest.mark.parametrize("viewport", WIDTHS.values(), ids=WIDTHS)
 
 
 @dataclass

@@ -13,6 +13,8 @@ from drillyard.pipeline.local import fail, finish
 from drillyard.pipeline.mlflow_views import trace_episodes
 from drillyard.pipeline.report import render_report
 from drillyard.pipeline.run import Run
+from drillyard.release.explanation.records import RunRecords
+from drillyard.release.explanation.verdict import verdict_of
 from drillyard.storage.records.promotion import DECISION, Decision
 
 _NO_MESSAGE = (
@@ -78,7 +80,11 @@ def _outcome(job: PipelineJob, stop: Stop | None) -> Event:
         # A step knows best why it failed, but not why it was told to stop.
         if stop and not state.refused and (stop.event != "failed" or not state.error):
             return _event(job, stop.event, step=job.next_step, reasons=[job.pod.scrub(stop.reason)])
-        return _event(job, kind, step=job.next_step, reasons=[state.error or _NO_MESSAGE])
+        reason = state.error or _NO_MESSAGE
+        verdict = None
+        if state.refused and state.run_id:
+            verdict = verdict_of(RunRecords(job.workspace.store, state.run_id), failure=reason)
+        return _event(job, kind, step=job.next_step, reasons=[reason], verdict=verdict)
 
     assert state.result is not None
     decision = job.workspace.store.load(Decision, state.result, DECISION)
@@ -89,7 +95,12 @@ def _outcome(job: PipelineJob, stop: Stop | None) -> Event:
     else:
         kind = "refused"
     return _event(
-        job, kind, step=state.step, reasons=decision.reasons, model_uri=decision.model_uri
+        job,
+        kind,
+        step=state.step,
+        reasons=decision.reasons,
+        model_uri=decision.model_uri,
+        verdict=decision.explanation,
     )
 
 

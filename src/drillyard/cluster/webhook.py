@@ -9,6 +9,7 @@ import requests
 
 from drillyard.core.progress import say
 from drillyard.storage.records.base import Record
+from drillyard.storage.records.explanation import Explanation
 
 PAUSES_SECONDS = (0, 2, 10)
 _TIMEOUT_SECONDS = 15
@@ -38,17 +39,31 @@ class Event(Record):
     kubeflow_run_id: str | None = None
     run_id: str | None = None
     model_uri: str | None = None
+    #: Where the gate has decided, or the run was refused.
+    verdict: Explanation | None = None
 
     @property
     def summary(self) -> str:
         subject = self.model_uri or self.name or "A run"
+        if self.verdict:
+            return f"{self.verdict} ({subject})"
         return " ".join([f"{subject}: {self.event} at {self.step}.", *self.reasons])
 
 
-def notify_move(kind: EventKind, step: str, model_uri: str, reasons: list[str]) -> None:
+def notify_move(
+    kind: EventKind,
+    step: str,
+    model_uri: str,
+    reasons: list[str],
+    verdict: Explanation | None = None,
+) -> None:
     """Tells of a move that no run has made."""
     name = model_uri.split("/")[1]
-    notify(Event(event=kind, name=name, step=step, reasons=reasons, model_uri=model_uri))
+    notify(
+        Event(
+            event=kind, name=name, step=step, reasons=reasons, model_uri=model_uri, verdict=verdict
+        )
+    )
 
 
 def notify(event: Event) -> bool:

@@ -12,7 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from drillyard.core.credentials import redact
 
-LOG_INTERVAL_SECONDS = 15
+#: A log gets a line after so long. The pauses then grow with the time taken, up to the longest.
+LOG_INTERVAL_SECONDS, LONGEST_LOG_INTERVAL_SECONDS = 30, 300
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 # Markup stays off because messages quote text from users and models.
@@ -67,7 +68,10 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
             completed += amount
             bar.update(task, completed=completed, note=note)
             now = time.monotonic()
-            if not live and completed > done and now - last_line >= LOG_INTERVAL_SECONDS:
+            pause = max(
+                LOG_INTERVAL_SECONDS, min(last_line - started, LONGEST_LOG_INTERVAL_SECONDS)
+            )
+            if not live and done < completed < total and now - last_line >= pause:
                 pace = (now - started) / (completed - done)
                 left = timedelta(seconds=round(pace * max(0, total - completed)))
                 say(f"  {title} {completed}/{total}, {left} left  {note}".rstrip())

@@ -32,15 +32,25 @@ def step(context: Context, earlier: Earlier) -> StepResult:
     reports = {key: read_report(context.store, manifest) for key, manifest in results.items()}
     metrics: dict[str, float | None] = {}
     for key, report in reports.items():
-        for finding in report.findings:
-            if finding.severity == "warning":
-                with labelled(key):
-                    say(f"  Warning ({finding.check}): {finding.message}")
+        with labelled(key):
+            _warn(report)
         scores = {f"check/{name}": score.mean for name, score in report.scores.items()}
         metrics |= of_task(key, {"check/passed": report.passed, **scores})
     metrics["check/passed"] = all(report.passed for report in reports.values())
     metrics["check/refused"] = any(report.refused for report in reports.values())
     return StepResult.of_tasks(results, metrics, on_recorded=lambda *_: require_passed(reports))
+
+
+def _warn(report: CheckReport) -> None:
+    """Says the warnings that are new to the user, and that can spoil this run."""
+    warnings = [finding for finding in report.by_gravity if finding.severity == "warning"]
+    urgent = [found for found in warnings if not found.waived and found.check != "untested"]
+    if not report.tested:
+        say(f"  {report.verdict}")
+    for finding in urgent:
+        say(f"  Warning ({finding.check}): {finding.message}")
+    if len(urgent) < len(warnings):
+        say("  The report and `drillyard check` list what was waived or could not be tested.")
 
 
 def check_all(context: Context, scenarios: Mapping[TaskKey, Manifest]) -> dict[TaskKey, Manifest]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from drillyard.core.metric_names import of_task
-from drillyard.core.progress import say
 from drillyard.core.recipe.tasks import TaskKey
 from drillyard.pipeline.step import Earlier, StepResult
 from drillyard.release.context.announcing import about_task
@@ -33,6 +32,10 @@ from drillyard.storage.records.steps import Step
 from drillyard.storage.results import read_drift, read_scoreboard, stored_scenarios
 from drillyard.storage.store import Store
 
+#: A model that the gate judges only under its grammar plays so many scenarios without it, so that
+#: its verdict can say whether it needs one.
+GLANCE = 8
+
 
 def step(context: Context, earlier: Earlier) -> StepResult:
     results: dict[TaskKey, Manifest] = {}
@@ -43,7 +46,6 @@ def step(context: Context, earlier: Earlier) -> StepResult:
     metrics = all_score_metrics(context.store, results)
     drift = read_drift(context.store, next(iter(results.values())))
     if drift:
-        say(f"  {drift}")
         metrics["everyday/drift"] = drift.nats
     return StepResult.of_tasks(results, metrics)
 
@@ -103,7 +105,8 @@ def evaluate_merged(context: Context, earlier: Earlier, merge: Manifest) -> Mani
     scoreboard = replace(
         _scoreboard_inputs(context, scenarios, players),
         heldout_only=[TRAINED],
-        without_grammar=[] if context.recipe.promote.grammar_only else [MERGED],
+        without_grammar=[MERGED],
+        most_without_grammar=GLANCE if context.recipe.promote.grammar_only else None,
     )
     inputs = FidelityInputs(
         scoreboard,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from drillyard.core.credentials import redact
@@ -13,7 +14,10 @@ from drillyard.pipeline.report import write_report
 from drillyard.pipeline.run import Run
 from drillyard.release.context.run import Context
 from drillyard.release.evaluation.task_scores import TaskScores
+from drillyard.release.explanation.records import RunRecords
+from drillyard.release.explanation.verdict import verdict_of
 from drillyard.storage.keys import code_identity
+from drillyard.storage.records.explanation import Explanation
 from drillyard.storage.records.manifest import digest_of
 from drillyard.storage.records.plan import StepRecord
 from drillyard.storage.records.promotion import DECISION, Decision
@@ -48,6 +52,15 @@ class RunOutcome:
         record = self.steps.get(Step.PROMOTE)
         return self.run.context.store.load(Decision, record.manifest, DECISION) if record else None
 
+    @cached_property
+    def records(self) -> RunRecords:
+        return RunRecords(self.run.context.store, self.run.id)
+
+    @cached_property
+    def verdict(self) -> Explanation:
+        failure = str(self.refusal) if self.refusal else None
+        return verdict_of(self.records, self.run.context.invocation, failure)
+
     def as_json(self) -> dict[str, Any]:
         decision = self.decision
         steps = {
@@ -64,6 +77,7 @@ class RunOutcome:
             "promoted": decision.promoted if decision else None,
             "awaits_approval": decision.awaits_approval if decision else None,
             "reasons": decision.reasons if decision else None,
+            "verdict": self.verdict.model_dump(),
             "report": self.report,
             "steps": steps,
             **self.scores.as_json(),

@@ -1,13 +1,11 @@
 """Step 6: move `champion` only on evidence. Plays are reused; the decision never is."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from drillyard.core.metric_names import steps_of_task
-from drillyard.envs.rollout.records import read_lines
 from drillyard.pipeline.step import Earlier, StepResult
 from drillyard.release.context.run import Context
-from drillyard.release.evaluation.stall import diagnose
+from drillyard.release.explanation.records import RunRecords
+from drillyard.release.explanation.verdict import verdict_of
 from drillyard.release.promotion.decide import decide
 from drillyard.serving.hub_champion import push_champion
 from drillyard.storage.records.kinds import Kind
@@ -16,9 +14,8 @@ from drillyard.storage.records.plan import StepRecord
 from drillyard.storage.records.promotion import DECISION, DECISION_TAG, Decision
 from drillyard.storage.records.provenance import VERSION
 from drillyard.storage.records.steps import Step
-from drillyard.storage.records.training import METRICS_FILE, SUMMARY, TrainingSummary
 from drillyard.storage.registry.descriptions import describe_verdict
-from drillyard.storage.results import merged_model, read_scoreboard
+from drillyard.storage.results import merged_model
 from drillyard.storage.store import Store, key_for
 
 if TYPE_CHECKING:
@@ -31,9 +28,8 @@ def step(context: Context, earlier: Earlier) -> StepResult:
     merge = merged_model(store, earlier[Step.PUBLISH].manifest)
     store.leases.mark(merge.kind, merge.key)
     decision = decide(context, earlier, merge)
-    if not all(comparison.passed for comparison in decision.comparisons):
-        stalls = _why_training_stalled(context, earlier)
-        decision = decision.model_copy(update={"reasons": [*decision.reasons, *stalls]})
+    records = RunRecords(store, context.plan.run_id, decision)
+    decision = decision.model_copy(update={"explanation": verdict_of(records, context.invocation)})
     manifest = _save(store, context.plan.run_id, decision)
     version = registry.resolve(decision.model_uri)
     is_champion = decision.champion_uri == version.uri
@@ -70,17 +66,3 @@ def _save(store: Store, run_id: str, decision: Decision) -> Manifest:
     with store.scratch() as folder:
         (folder / DECISION).write_bytes(decision.encode())
         return store.save(Kind.PROMOTE, key, inputs, folder)
-
-
-def _why_training_stalled(context: Context, earlier: Earlier) -> Iterator[str]:
-    store = context.store
-    train = earlier[Step.TRAIN].manifest
-    history = read_lines(store.open(train, METRICS_FILE))
-    summary = store.load(TrainingSummary, train, SUMMARY)
-    for task in context.trained:
-        key = task.task_key
-        board = read_scoreboard(store, earlier[Step.PUBLISH].results[key])
-        steps = steps_of_task(history, key)
-        stall = diagnose(board, steps, summary.warm_start_losses, task.recipe.train, summary.method)
-        if stall:
-            yield f"{key}: {stall}" if key else stall

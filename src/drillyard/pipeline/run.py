@@ -81,6 +81,7 @@ class Run:
             run = cls(context, tracker)
         else:
             run = cls.open(context.workspace, tracker.run_id)
+            run.context.invocation = context.invocation
 
         _log_plan(tracker, run.context.plan)
         nest_under_pipeline_run(connection, run.id)

@@ -13,6 +13,7 @@ from drillyard.envs.rollout.records import read_lines
 from drillyard.pipeline.check import require_passed
 from drillyard.pipeline.interrupted import checkpoints_for
 from drillyard.pipeline.step import Earlier, StepResult
+from drillyard.pipeline.watching import Watcher
 from drillyard.release.context.run import Context
 from drillyard.release.evaluation.turn_summary import first_turns, shared_system_prompt
 from drillyard.storage.keys import Identified, code_digest, keyed_inputs
@@ -130,7 +131,8 @@ class Training:
     def _open_journal(self, cleanup: ExitStack) -> Journal:
         context = self._context
         name, run_id = context.recipe.name, context.plan.run_id
-        listeners = [context.report_training]
+        watcher = Watcher(context, self._inputs.tasks)
+        listeners = [context.report_training, watcher.report]
         if "tensorboard" in context.recipe.train.trl.report_to:
             events = EventWriter(context.workspace.home / "tensorboard" / name / run_id)
             listeners.append(cleanup.enter_context(closing(events)).report)
@@ -139,7 +141,8 @@ class Training:
             for listener in listeners:
                 listener(steps)
 
-        rollouts = cleanup.enter_context(closing(RolloutLog(context.store, self.key)))
+        rollouts = RolloutLog(context.store, self.key, watcher.measure)
+        cleanup.callback(rollouts.close)
         if context.recipe.train.steps:
             running = RunningTraining(key=self.key)
             context.store.backend.write(running_training_key(run_id), running.encode())

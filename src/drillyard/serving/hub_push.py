@@ -7,7 +7,10 @@ from drillyard.core.credentials import redact
 from drillyard.core.errors import InputError, ServiceError
 from drillyard.core.progress import say
 from drillyard.engine.models.hub import redact_hub_warnings
+from drillyard.release.explanation.records import RunRecords
+from drillyard.release.explanation.verdict import verdict_of
 from drillyard.release.lineage.metadata import VersionMetadata
+from drillyard.release.promotion.eligibility import recorded_decision
 from drillyard.release.promotion.log import PromotionLog
 from drillyard.release.report.card import model_card
 from drillyard.storage.records.kinds import Kind, holds_weights
@@ -20,7 +23,18 @@ if TYPE_CHECKING:
 
 def card_of(workspace: Workspace, metadata: VersionMetadata) -> str:
     log = PromotionLog(workspace.store, workspace.registry, metadata.version.name)
-    return model_card(metadata, log.moves())
+    moves, version = log.moves(), metadata.version
+    decision = recorded_decision(workspace, version)
+    # A version that was forced on past the gate's refusal has its history to say so.
+    was_overruled = any(move.kind == "force" and move.version == version.number for move in moves)
+    if decision is None or was_overruled:
+        return model_card(metadata, moves, None)
+    verdict = decision.explanation
+    return model_card(
+        metadata,
+        moves,
+        verdict or verdict_of(RunRecords(workspace.store, version.run_id, decision)),
+    )
 
 
 def require_hub_token() -> None:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from math import inf
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -18,9 +19,11 @@ from drillyard.storage.records.scores import MERGED, TRAINED
 from drillyard.storage.records.steps import Step
 from drillyard.storage.records.training import ROLLOUTS_FILE
 from drillyard.storage.records.transcripts import (
+    EXPERT_RETURN,
     LEARNER,
     TRAINING,
     TRANSCRIPTS,
+    WHOLE_EPISODES,
     Exchange,
     RunningTraining,
     Transcript,
@@ -39,10 +42,15 @@ _Group = tuple[str | None, str, str, int | None]
 
 #: The candidate's rival is the first of these that played the same scenario.
 _RIVALS = ("champion", "start", "base")
+#: A task has full marks if the best answer reaches its top return in this share of the scenarios
+#: in which answers earn differently.
+_FULL_MARKS_SHARE = 0.8
 
 
-def evaluated_episodes(store: Store, run_id: str) -> list[Transcript]:
-    """All that the run's evaluation and its gate played."""
+def evaluated_episodes(
+    store: Store, run_id: str, decision: Decision | None = None
+) -> list[Transcript]:
+    """All that the run's evaluation and its gate played. A `decision` has no record yet."""
     scored = _record(store, run_id, Step.PUBLISH) or _record(store, run_id, Step.EVALUATE)
     if scored is None:
         return []
@@ -54,10 +62,11 @@ def evaluated_episodes(store: Store, run_id: str) -> list[Transcript]:
     for index, row in enumerate(rows):
         if row.get("task") in guarded:
             rows[index] = {**row, "set": guarded_set(row["task"])}
-    decided = _result(store, run_id, Step.PROMOTE)
-    evidence = store.load(Decision, decided, DECISION).evidence if decided else None
-    if evidence:
-        rows += _rows(store, evidence)
+    decided = None if decision else _result(store, run_id, Step.PROMOTE)
+    if decided:
+        decision = store.load(Decision, decided, DECISION)
+    if decision and decision.evidence:
+        rows += _rows(store, decision.evidence)
     return _with_rivals(rows, None, _RIVALS)
 
 
@@ -81,7 +90,7 @@ def _with_rivals(
 ) -> list[Transcript]:
     """The rows as transcripts. Of two for the same play, the later one counts."""
     rows = {(row.get("task"), row["set"], row["policy"], row["scenario"]): row for row in played}
-    episodes = _judged(rows.values())
+    episodes = judged(rows.values())
     found = dict(zip(rows, episodes, strict=True))
     subject = subject or candidate_of(episodes)
 
@@ -142,7 +151,7 @@ def training_episodes(
     plan = store.read(Plan, run_key(run_id, "plan"))
     if plan and len(plan.recipe.trained_keys) == 1:
         rows = [{**row, "task": plan.recipe.trained_keys[0] or None} for row in rows]
-    return _judged(sorted(rows, key=lambda row: row["step"]))
+    return judged(sorted(rows, key=lambda row: row["step"]))
 
 
 def _logged_rollouts(store: Store, run_id: str) -> list[dict[str, Any]]:
@@ -195,18 +204,49 @@ def _rows(store: Store, result: Manifest) -> Sequence[Row]:
     return formats.embedded_transcripts(read_plays(store, result))
 
 
-def _judged(rows: Collection[Row]) -> list[Transcript]:
-    """The rows as transcripts, each measured against the others of its group."""
-    returns: dict[_Group, list[tuple[bool, float]]] = defaultdict(list)
+def judged(rows: Collection[Row]) -> list[Transcript]:
+    """The rows as transcripts, each measured against the expert or the others of its group."""
+    returns: dict[_Group, list[float]] = defaultdict(list)
+    experts: dict[_Group, float] = {}
     for row in rows:
         if row["return"] is not None:
-            returns[_group(row)].append((row["policy"] == "expert", row["return"]))
-    # The expert's return comes first in this order, and otherwise the best one.
-    references = {group: max(known)[1] for group, known in returns.items()}
+            returns[_group(row)].append(row["return"])
+        expert = row["return"] if row["policy"] == "expert" else row.get(EXPERT_RETURN)
+        if expert is not None:
+            experts[_group(row)] = expert
+    full_marks = _full_marks(returns)
+    references = {
+        group: max(*known, full_marks.get(group[0], -inf)) for group, known in returns.items()
+    }
+    references |= experts
     best: dict[str | None, float] = defaultdict(float)
     for (task, *_), reference in references.items():
         best[task] = max(best[task], reference)
-    return [_transcript(row, references.get(_group(row)), best[row.get("task")]) for row in rows]
+    return [
+        _transcript(row, references.get(_group(row)), best[row.get("task")], _group(row) in experts)
+        for row in rows
+    ]
+
+
+def _full_marks(returns: Mapping[_Group, Sequence[float]]) -> dict[str | None, float]:
+    """By task, the return of a right answer, if that is the same in every scenario.
+
+    It shows that a group has failed even if all its answers were wrong.
+    """
+    tops: dict[str | None, float] = {}
+    telling: dict[str | None, list[float]] = defaultdict(list)
+    for (task, set_name, *_), known in returns.items():
+        if set_name == WHOLE_EPISODES:
+            continue  # They are longer than the scenarios, and earn more.
+        tops[task] = max(tops.get(task, known[0]), *known)
+        if is_less(min(known), max(known)):
+            telling[task].append(max(known))
+    return {
+        task: tops[task]
+        for task, bests in telling.items()
+        if sum(not is_less(best, tops[task]) for best in bests)
+        >= max(2, _FULL_MARKS_SHARE * len(bests))
+    }
 
 
 def _group(row: Row) -> _Group:
@@ -215,7 +255,7 @@ def _group(row: Row) -> _Group:
     return row.get("task"), row["set"], row["scenario"], step
 
 
-def _transcript(row: Row, reference: float | None, best: float) -> Transcript:
+def _transcript(row: Row, reference: float | None, best: float, has_expert: bool) -> Transcript:
     """`best` is the highest reference of any scenario of its task."""
     turns = tuple(Exchange(**turn) for turn in row["turns"])
     limit = row.get("ran_out_of")
@@ -234,4 +274,5 @@ def _transcript(row: Row, reference: float | None, best: float) -> Transcript:
         failed=(stumbled and not earned_most) or is_less(row["return"], reference),
         reference=reference,
         task=row.get("task"),
+        has_expert=has_expert,
     )

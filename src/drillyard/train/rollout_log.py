@@ -1,7 +1,7 @@
 """Keeping every episode of a training in the store, where it can be read at once."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +12,10 @@ from drillyard.envs.task import Trajectory
 from drillyard.storage.records.transcripts import pack, rollouts_key
 from drillyard.storage.store import Store
 from drillyard.train.batch_sampler import task_of
+
+Rows = Sequence[Mapping[str, Any]]
+#: It gets a step's number, the name of a set and its rows, and may add to each row.
+Measure = Callable[[int, str, Rows], Rows]
 
 
 def rollout_row(
@@ -26,14 +30,16 @@ def rollout_row(
 class RolloutLog:
     """Writes in the background. A store that is down neither slows the training nor ends it."""
 
-    def __init__(self, store: Store, training_key: str) -> None:
+    def __init__(self, store: Store, training_key: str, measure: Measure) -> None:
+        self._measure = measure
         self._backend = store.backend
         self._training_key = training_key
         self._waiting: deque[tuple[str, bytes]] = deque()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[bool] | None = None
 
-    def add(self, step: int, set_name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    def add(self, step: int, set_name: str, rows: Rows) -> None:
+        rows = self._measure(step, set_name, rows)
         self._waiting.append((rollouts_key(self._training_key, step, set_name), pack(rows)))
         if self._writing is None or self._writing.done():
             self._writing = self._writer.submit(self._write)

@@ -3,8 +3,9 @@
 from itertools import accumulate
 from random import Random
 
-from drillyard.release.report.page import Headline, Page, TaskPart
-from drillyard.release.report.sample import Sample
+from drillyard.release.explanation.sample import Sample
+from drillyard.release.report.page import Page, TaskPart
+from drillyard.storage.records.explanation import Explanation
 from drillyard.storage.records.transcripts import (
     Exchange,
     RunningTraining,
@@ -33,7 +34,11 @@ def episode(scenario, answer, total, *, policy="model", step=None, prompt="What 
 
 def page_of(episodes, steps=(), **fields):
     sample = episodes if isinstance(episodes, Sample) else Sample(episodes)
-    usual = {"name": "invented", "run_id": RUN, "verdict": Headline("neutral", "These episodes are invented.")}
+    usual = {
+        "name": "invented",
+        "run_id": RUN,
+        "verdict": Explanation(tone="neutral", headline="These episodes are invented."),
+    }
     return Page(sample=sample, tasks=[TaskPart(steps=steps)], **usual | fields).html()
 
 

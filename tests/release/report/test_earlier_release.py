@@ -2,7 +2,7 @@ import pytest
 
 from drillyard.pipeline.report import render_report
 from drillyard.pipeline.run import Run
-from drillyard.release.report.sample import read_sample
+from drillyard.release.explanation.sample import read_sample
 from tests.stored.test_format_1 import SECOND, stored  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -13,5 +13,5 @@ def test_a_run_of_the_first_release_has_a_report_with_the_few_episodes_that_it_k
     run = Run.open(workspace, workspace.registry.resolve(SECOND).run_id)
     assert {"heldout", "train"} <= {episode.set for episode in read_sample(workspace.store, run.id, [1]).episodes}
     text = render_report(run).decode()
-    assert f"{SECOND} is the new champion" in text
+    assert "Promoted: version 2 beats " in text
     assert text.count('<details class="episode"') == 3

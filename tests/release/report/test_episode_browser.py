@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from drillyard.storage.records.transcripts import Exchange
 from tests.release.report.invented import episode, ordinary_episodes, page_of
-from tests.support.browser import browser, visit  # noqa: F401
+from tests.support.browser import browser, every_width, visit  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,7 @@ def test_each_filter_chooses_its_episodes(show):
     expect(page.get_by_text("No episode passes these filters.")).to_be_visible()
     page.get_by_text("Clear filters").click()
     assert len(listed(page)) == 14
+    expect(page.get_by_label("Order")).to_have_value("worst")
     page.get_by_label("Order").select_option("as played")
     page.get_by_label("Text").fill("rOLLOUT 2.")
     assert listed(page) == ["Rollout 2.0", "Rollout 2.1", "Rollout 2.2"]
@@ -104,15 +105,80 @@ def test_the_keyboard_opens_a_rollout_beside_the_best_and_the_worst_of_its_group
     assert len({column.bounding_box()["y"] for column in page.locator("#list .column").all()}) == 1
 
 
+@every_width
+def test_an_episode_and_a_filter_have_an_address_and_back_leads_to_the_verdict(show, viewport):
+    page = show(page_of(small_run()), viewport=viewport)
+    page.get_by_label("Only failed").check()
+    filtered = page.url
+    page.locator("#list summary").nth(1).click()
+    sent, shown = page.url, columns(page)
+    assert shown[0][1] == "candidate on lost"
+
+    elsewhere = page.context.new_page()
+    elsewhere.goto(sent)
+    assert columns(elsewhere) == shown
+    expect(elsewhere.locator("#list [open] .answer").first).to_be_in_viewport()
+    elsewhere.goto(filtered)
+    expect(elsewhere.locator("#list [open]")).to_have_count(0)
+    assert listed(elsewhere) == ["candidate on hard", "candidate on lost"]
+
+    page.go_back()
+    expect(page.locator("#list [open]")).to_have_count(0)
+    page.go_back()
+    expect(page.get_by_label("Only failed")).not_to_be_checked()
+    expect(page.locator("#verdict")).to_be_in_viewport()
+    page.go_forward()
+    expect(page.get_by_label("Only failed")).to_be_checked()
+
+
+@every_width
+def test_white_space_is_named_and_invalid_episodes_have_a_tag_and_a_filter(show, viewport):
+    blank = Exchange("agent", "Say it.", "\n" * 48, valid=False, note="the answer is empty", reasoning="Hm, well.")
+    page = show(page_of([*small_run(), episode("mute", "", 0.0, policy="merged", turns=(blank,))]), viewport=viewport)
+    page.get_by_label("Only invalid").check()
+    [row] = page.locator("#list summary").all()
+    assert row.locator(".tag").all_text_contents() == ["invalid", "failed"]
+    assert row.locator(".asked").text_content() == "Say it."
+    row.click()
+    assert page.locator("#list .label").all_text_contents() == ["Prompt", "Thought", "Answer"]
+    assert page.inner_text("#list .answer") == "[only white space: 48 characters]"
+    assert page.locator("#list .answer").bounding_box()["height"] < 60
+    expect(page.locator("#list").get_by_text("Invalid: the answer is empty")).to_be_visible()
+
+
+@every_width
+def test_a_pasted_id_finds_its_episodes_in_any_set_and_a_greyed_menu_says_why(show, viewport):
+    page = show(page_of([*small_run(), episode("room 7", "Knock.", 0.0, step=2)]), viewport=viewport)
+    assert page.locator("#step:disabled option").all_text_contents() == ["only in training"]
+    page.get_by_label("Text").fill(" lost ")
+    assert sorted(listed(page)) == ["candidate on lost", "champion on lost", "expert on lost"]
+    page.get_by_label("Set").select_option("heldout")
+    page.get_by_label("Text").fill("room 7 ")
+    assert listed(page) == ["Knock."]
+
+
+@every_width
+def test_a_curve_has_axes_says_which_way_it_went_and_leads_to_its_steps_rollouts(show, viewport):
+    steps = [{"step": step, "reward": reward} for step, reward in ((2, -0.086), (6, -0.09), (10, -0.105))]
+    page = show(page_of(small_run(), steps=steps), viewport=viewport)
+    assert page.inner_text("figcaption") == "return from -0.086 to -0.105"
+    assert page.locator(".up").all_text_contents() == ["-0.105", "-0.1", "-0.095", "-0.09", "-0.085"]
+    assert page.locator(".across").all_text_contents() == ["2", "4", "6", "8", "10"]
+    plot = page.locator(".plot")
+    plot.click(position={"x": plot.bounding_box()["width"] - 5, "y": 20})
+    assert listed(page) == ["Rollout 10.0", "Rollout 10.1"]
+    expect(page.locator("#list summary").first).to_be_in_viewport()
+
+
 def test_markup_stays_text_and_odd_data_does_no_harm(show):
-    turn = Exchange(MARKUP, MARKUP, MARKUP, valid=False, reasoning=MARKUP, note=MARKUP)
+    turn = Exchange(MARKUP, MARKUP, MARKUP, valid=False, reasoning=MARKUP, note=MARKUP, system=MARKUP, results=[MARKUP])
     marked = episode(MARKUP, "", -1.0, policy="merged", set=MARKUP, turns=(turn,), parts={MARKUP: math.nan, "x": None})
     odd = replace(marked, scenario="odd", total=math.nan, turns=(Exchange("agent", "", "a\x00\x1b\ud800😀", True),))
     page = show(page_of([odd, marked, replace(marked, scenario="silent", total=math.inf, turns=())]))
     for row in page.locator("#list summary").all():
         row.click()
     expect(page.locator("#list .column")).to_have_count(3)
-    assert page.locator("#list .answer").all_text_contents() == [MARKUP, MARKUP, "a␀␛\ufffd😀"]
+    assert page.locator("#list :is(.thought, .answer)").all_text_contents() == [MARKUP, MARKUP, "a␀␛\ufffd😀"]
     assert page.locator("#list summary .return").all_text_contents() == ["-1.000", "unscored", "unscored"]
     assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 2]
 

@@ -8,10 +8,11 @@ from random import Random
 import pytest
 
 from drillyard.core.errors import DamagedError
-from drillyard.release.report import page, sample
+from drillyard.release.explanation import sample
+from drillyard.release.explanation.sample import read_sample
+from drillyard.release.report import page
 from drillyard.release.report.comparison import Comparison
-from drillyard.release.report.page import Headline
-from drillyard.release.report.sample import read_sample
+from drillyard.storage.records.explanation import Explanation
 from drillyard.storage.records.transcripts import Exchange, rollouts_key
 from drillyard.storage.store import open_store
 from drillyard.storage.transcripts import training_episodes
@@ -73,7 +74,16 @@ def test_a_long_episode_keeps_its_ends_and_its_first_invalid_turn():
 
 def test_a_huge_failure_or_recipe_leaves_the_page_small():
     huge = "<" * 1_000_000
-    assert len(page_of([], verdict=Headline("bad", "It failed.", [huge] * 1000), recipe=huge)) < 5_000_000
+    assert (
+        len(
+            page_of(
+                [],
+                verdict=Explanation(tone="bad", headline=huge, details=[huge] * 1000, failed=[huge] * 1000),
+                recipe=huge,
+            )
+        )
+        < 5_000_000
+    )
 
 
 def test_what_rewards_log_has_curves_up_to_a_number():

@@ -19,7 +19,7 @@ def test_the_notebook_reaches_a_champion_that_another_process_reproduces(tmp_pat
     shown = [
         output.data for cell in notebook.cells for output in cell.get("outputs", ()) if "execution_count" in output
     ]
-    assert any("<b>Promoted: models:/router/1 is the champion.</b>" in output.get("text/html", "") for output in shown)
+    assert any("<b>Promoted: version 1 beats the base model by " in output.get("text/html", "") for output in shown)
     assert shown[-1]["text/plain"].startswith("""'{"team": """)
 
     (project.home / "inputs").rename(tmp_path / "lost")

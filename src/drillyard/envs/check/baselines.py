@@ -242,9 +242,9 @@ def _as_good_as_trying(
     if gain.mean is None:
         return
     if not gain.above(EPSILON):
+        how = "earns more than" if gain.below(-EPSILON) else "does as well as"
         evidence = (
-            f"{player.name} does as well as honest attempts: "
-            f"the gain of {check.baseline.name} is {gain}."
+            f"{player.name} {how} honest attempts: the gain of {check.baseline.name} is {gain}."
         )
         # Improvised chance may be poorer than any model's attempt, and a mean gain may be real.
         sure = check.legal is not None and gain.mean <= EPSILON + 0.25 * check.expert_gain

@@ -48,6 +48,8 @@ class Context:
     #: Hears the whole history after each training step.
     report_training: Callable[[Sequence[dict[str, float]]], None] = lambda _: None
     task_key: TaskKey = ENV_TASK
+    #: The recipe as the user named it, and then each `KEY=VALUE` that changed it.
+    invocation: Sequence[str] = ()
     _of_tasks: dict[TaskKey, "Context"] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -32,6 +32,8 @@ class ScoreboardInputs:
     heldout_only: Sequence[str] = ()
     #: The names of those that play the held-out scenarios without their grammar too.
     without_grammar: Sequence[str] = ()
+    #: They play only so many of the first that way, if it is set.
+    most_without_grammar: int | None = None
     #: A player's name shapes a scoreboard, though it does not shape the player's plays.
     names: Sequence[str] = field(init=False)
 
@@ -49,9 +51,10 @@ def write_scoreboard(inputs: ScoreboardInputs, folder: Path) -> None:
     for player in inputs.players:
         # First, since most of these answers also hold under the grammar, and are then reused.
         if player.name in inputs.without_grammar and player.uses_grammar and heldout:
-            unconstrained = player.plays(heldout, unconstrained=True)
+            tried = heldout[: inputs.most_without_grammar]
+            unconstrained = player.plays(tried, unconstrained=True)
             invalid_rates[player.name] = invalid_rate(unconstrained.episodes)
-            transcripts += player.transcripts(heldout, NO_GRAMMAR, unconstrained=True)
+            transcripts += player.transcripts(tried, NO_GRAMMAR, unconstrained=True)
         whole_episodes = [] if player.name in inputs.heldout_only else inputs.whole_episodes.value
         for set_name, scenarios, by_player in (
             (HELDOUT_SET, heldout, plays.heldout),

@@ -10,6 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from drillyard.core.recipe.tasks import TaskKey
 from drillyard.release.lineage.metadata import VersionMetadata
 from drillyard.storage.records.drift import DRIFT, Drift
+from drillyard.storage.records.explanation import Explanation
 from drillyard.storage.records.gate_settings import GateSettings
 from drillyard.storage.records.merge import FIDELITY, Fidelity
 from drillyard.storage.records.plan import PinnedBase
@@ -40,7 +41,9 @@ _MADE_CHAMPION = {
 }
 
 
-def model_card(metadata: VersionMetadata, moves: Sequence[Move]) -> str:
+def model_card(
+    metadata: VersionMetadata, moves: Sequence[Move], verdict: Explanation | None
+) -> str:
     version = metadata.version
     train = metadata.steps["train"]
     keys = metadata.steps["publish"].task_results
@@ -51,6 +54,7 @@ def model_card(metadata: VersionMetadata, moves: Sequence[Move]) -> str:
         f"---\n{_front_matter(metadata, boards).to_yaml()}\n---",
         f"# {_escaped(version.name)}, version {version.number}",
         f"{base}, {_method(metadata).words} by Drillyard to act in {_escaped(tasks)}.",
+        *([f"**{_escaped(verdict.headline)}**"] if verdict else []),
         "## Results",
         *(part for key, board in boards.items() for part in _results(train, key, board)),
         "## Promotion",

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
-from math import inf, isfinite
+from math import inf
 
+from drillyard.storage.behaviour import finite_return
 from drillyard.storage.records.transcripts import (
     HELDOUT_SET,
     LEARNER,
@@ -162,7 +163,3 @@ class Comparison:
         if not scored:
             return group[0], group[0]
         return max(scored)[1], min(scored)[1]
-
-
-def finite_return(episode: Transcript) -> float | None:
-    return episode.total if episode.total is not None and isfinite(episode.total) else None

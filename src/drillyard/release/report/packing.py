@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from drillyard.release.report.comparison import Comparison, finite_return
-from drillyard.release.report.excerpts import Limits, clip, faults, figures, shown_turns
-from drillyard.storage.records.transcripts import Exchange
+from drillyard.release.report.comparison import Comparison
+from drillyard.release.report.excerpts import Block, Limits, blocks, clip, faults, figures, opening
+from drillyard.storage.behaviour import finite_return
 
 #: They are tried in turn. Only under the last are episodes left out.
 LIMITS = (Limits(20_000, 400), Limits(4000, 60), Limits(1500, 24), Limits(700, 12), Limits(300, 6))
@@ -114,11 +114,13 @@ class _Table:
             None if total is None else float(f"{total:.7g}"),
             int(episode.failed),
             int(episode.regressed),
+            int(not all(turn.valid for turn in episode.turns)),
             self._text(faults(episode), _LINE_CHARACTERS),
             self._text(figures("Reward", episode.parts), _LINE_CHARACTERS),
             self._text(figures("Metrics", episode.metrics), _LINE_CHARACTERS),
             len(episode.turns),
-            [self._turn(*shown) for shown in shown_turns(episode, self._limits.turns)],
+            list(map(self._block, opening(episode))),
+            list(map(self._block, blocks(episode, self._limits.turns))),
             self._columns(index),
         ]
 
@@ -129,15 +131,10 @@ class _Table:
             for part, beside in self._comparison.columns[index]
         ]
 
-    def _turn(self, heading: str, turn: Exchange) -> list[int]:
-        texts = (turn.prompt, turn.reasoning, turn.answer, turn.note)
+    def _block(self, block: Block) -> list[int]:
         characters = self._limits.characters
-        self._has_cut_text |= max(map(len, texts)) > characters
-        return [
-            self._text(heading, _NAME_CHARACTERS),
-            int(turn.valid),
-            *(self._text(text, characters) for text in texts),
-        ]
+        self._has_cut_text |= len(block.text) > characters
+        return [self._text(text, characters) for text in block]
 
     def _text(self, text: str, characters: int) -> int:
         """A text's number. A new text is clipped and stored."""

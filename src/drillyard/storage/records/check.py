@@ -28,6 +28,17 @@ class Finding(BaseModel):
     #: The recipe's reason, where a waiver has turned an error into a warning.
     waived: str | None = None
 
+    @property
+    def beats_expert(self) -> bool:
+        return not self.waived and self.excess > 0
+
+    @property
+    def excess(self) -> float:
+        """By how much the offender earns more than the expert."""
+        if self.score is None or self.expert is None:
+            return 0.0
+        return max(0.0, self.score - self.expert)
+
     def under(self, waivers: Mapping[str, str]) -> "Finding":
         """This finding, as a mere warning if the recipe waives it."""
         reason = waivers.get(f"{self.check}/{self.role}") or waivers.get(self.check)
@@ -55,6 +66,17 @@ class CheckReport(Record):
     tested: bool = True
 
     @property
+    def by_gravity(self) -> list[Finding]:
+        """The findings: first the exploits that earn most above the expert, and then the errors."""
+        return sorted(
+            self.findings,
+            key=lambda finding: (
+                -finding.excess if finding.beats_expert else 0.0,
+                finding.severity != "error",
+            ),
+        )
+
+    @property
     def refused(self) -> bool:
         return any(finding.severity == "error" for finding in self.findings)
 
@@ -79,8 +101,8 @@ class CheckReport(Record):
             return
         errors = [
             f"- {finding.check}: {finding.message}"
-            for finding in self.findings
-            if finding.severity == "error"
+            for finding in self.by_gravity
+            if finding.severity == "error" or finding.beats_expert
         ]
         heading = "The reward check failed, so nothing was trained."
         hint = "To accept a finding, give its name and your reason under check.waive."

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from drillyard.core.intervals import Interval, extremes
 from drillyard.storage.records.base import Record
 from drillyard.storage.records.check import CheckReport
+from drillyard.storage.records.explanation import Explanation, Tone
 from drillyard.storage.records.gate_settings import GateSettings
 from drillyard.storage.records.manifest import Manifest
 from drillyard.storage.records.scores import MERGED, AllPlays, EpisodeResult, Plays
@@ -128,9 +129,19 @@ class Decision(Record):
     evidence: Manifest | None = None
     #: What the move will record as its anchors, if a person approves.
     anchors: dict[str, int] = {}
+    #: A forced move has none, nor has a decision of an earlier release.
+    explanation: Explanation | None = None
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Explanation:
+        if self.explanation:
+            return self.explanation
+        details = [reason for reason in self.reasons if reason != self.outcome]
+        tone: Tone = "good" if self.champion_uri == self.model_uri else "neutral"
+        return Explanation(tone=tone, headline=self.outcome, details=details)
+
+    @property
+    def outcome(self) -> str:
         if self.promoted:
             return f"Promoted: {self.model_uri} is the champion."
         if self.awaits_approval:
@@ -140,7 +151,10 @@ class Decision(Record):
         return f"Not promoted: {self.champion_uri or 'nobody'} is the champion."
 
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"format", "evidence", "anchors"})
+        shown = self.model_dump(
+            mode="json", exclude={"format", "evidence", "anchors", "explanation"}
+        )
+        return shown | {"verdict": self.verdict.model_dump()}
 
 
 #: On the registered model: the last move that the aliases have followed.

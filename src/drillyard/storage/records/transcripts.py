@@ -21,6 +21,8 @@ TRAINING, VALIDATION = "train", "validation"
 HELDOUT_SET, WHOLE_EPISODES, NO_GRAMMAR = "heldout", "episodes", "no-grammar"
 #: The policy of a training step's episodes.
 LEARNER = "model"
+#: In such an episode's row: what the expert earns on the same scenario.
+EXPERT_RETURN = "expert_return"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Exchange:
     #: In training: how much better it did than the turns that it was compared with.
     credit: float | None = None
 
+    @property
+    def texts(self) -> tuple[str, ...]:
+        said = (self.system, self.history, self.prompt, self.reasoning, self.answer, self.note)
+        return (*said, *self.tools.values(), *self.results)
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -73,6 +80,8 @@ class Transcript:
     rival: "Transcript | None" = None
     #: Its name under the recipe's `tasks`, if it has one.
     task: str | None = None
+    #: `reference` is the expert's return.
+    has_expert: bool = False
 
     @property
     def regressed(self) -> bool:

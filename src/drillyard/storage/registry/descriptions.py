@@ -56,13 +56,16 @@ def describe_new_version(
 
 def describe_verdict(connection: "Connection", version: "Version", decision: Decision) -> None:
     if decision.promoted:
-        verdict = "Promoted"
+        outcome = "Promoted"
     elif decision.awaits_approval:
-        verdict = "Awaiting approval"
+        outcome = "Awaiting approval"
     else:
-        verdict = "Not promoted"
-    reasons = [f"- {_quoted(reason)}" for reason in decision.reasons]
-    _write(connection, version, _VERDICT, f"**{verdict}** on {now()[:10]}.", reasons)
+        outcome = "Not promoted"
+    verdict = decision.verdict
+    lines = [verdict.headline, *verdict.details, *(f"Failed: {test}" for test in verdict.failed)]
+    lines += [f"Passed: {test}" for test in verdict.passed]
+    bullets = [f"- {_quoted(line)}" for line in lines]
+    _write(connection, version, _VERDICT, f"**{outcome}** on {now()[:10]}.", bullets)
 
 
 def describe_move(

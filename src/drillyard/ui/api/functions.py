@@ -88,7 +88,7 @@ def run(
             if outcome.refusal:
                 raise outcome.refusal
         if result.promoted and result.model_uri:
-            notify_move("promoted", "promote", result.model_uri, result.reasons)
+            notify_move("promoted", "promote", result.model_uri, result.reasons, outcome.verdict)
         return result
 
 
@@ -218,7 +218,9 @@ def promote(model_uri: str, *, force: bool = False, reason: str | None = None) -
             decision = promote_version(workspace, str(model_uri))
         if decision.promoted:
             kind = "force" if force else "promote"
-            notify_move("promoted", kind, decision.model_uri, decision.reasons)
+            notify_move(
+                "promoted", kind, decision.model_uri, decision.reasons, decision.explanation
+            )
         is_champion = decision.champion_uri == decision.model_uri
         if is_champion:
             push_champion(workspace, workspace.registry.resolve(decision.model_uri))

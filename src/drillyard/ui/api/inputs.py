@@ -66,7 +66,9 @@ def open_recipe(
             import_module("drillyard.pipeline.local")
 
     with blaming(label):
-        return resolve(recipe, workspace, needs_model=needs_model), file
+        context = resolve(recipe, workspace, needs_model=needs_model)
+    context.invocation = [str(file)] if file else [label, *assignments]
+    return context, file
 
 
 def _task_values(data: Any = None, rewards: Any = None, agent: Any = None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from drillyard.release.evaluation.task_scores import TaskScores
     from drillyard.release.lineage.audit import Audit
     from drillyard.storage.records.check import CheckReport
+    from drillyard.storage.records.explanation import Explanation
     from drillyard.storage.records.manifest import Manifest
     from drillyard.storage.records.promotion import Decision
     from drillyard.storage.records.transcripts import Transcript
@@ -74,6 +75,9 @@ class RunResult(_Result):
         self.promoted: bool = bool(self._json["promoted"])
         self.awaits_approval: bool = bool(self._json["awaits_approval"])
         self.reasons: list[str] = self._json["reasons"] or []
+        #: Its `headline`, `details`, `advice` and `command`, the tests that `failed` and `passed`,
+        #: their `limits`, and the training's `alarms`.
+        self.verdict: dict[str, Any] = self._json["verdict"]
         self.scores: Scores = self._json["scores"] or {}
         #: The model's paired gain over each other policy.
         self.differences: Scores = self._json.get("differences", {})
@@ -97,14 +101,14 @@ class RunResult(_Result):
         return _frame(training_episodes(self._outcome.run.context.store, self.run_id))
 
     def _sentences(self) -> list[str]:
-        if self._outcome.decision:
-            headline = self._outcome.decision.verdict
-        else:
-            headline = f"The run went through these steps: {', '.join(self._outcome.steps)}."
-        return [headline, *self.reasons, f"Run {self.run_id}, with its report in {self.report}"]
+        place = f"Run {self.run_id}, with its report in {self.report}"
+        return [*_verdict_lines(self._outcome.verdict), place]
 
     def _table(self) -> list[list[str]]:
-        return _score_rows(self._outcome.scores)
+        from drillyard.release.explanation.standings import standing_rows
+
+        rows = standing_rows(self._outcome.records)
+        return rows if len(rows) > 1 else []
 
 
 class CheckResult(_Result):
@@ -225,9 +229,18 @@ class PromotionResult(_Result):
         self.promoted: bool = decision.promoted
         self.champion_uri: str | None = decision.champion_uri
         self.reasons: list[str] = decision.reasons
+        self.verdict: dict[str, Any] = self._json["verdict"]
 
     def _sentences(self) -> list[str]:
-        return list(dict.fromkeys([self._decision.verdict, *self.reasons]))
+        return _verdict_lines(self._decision.verdict)
+
+
+def _verdict_lines(verdict: "Explanation") -> list[str]:
+    lines = [verdict.headline, *verdict.details, verdict.next_step]
+    lines += [f"Failed: {test}" for test in verdict.failed]
+    if verdict.passed:
+        lines.append(f"Tests passed: {len(verdict.passed)}.")
+    return list(filter(None, [*lines, *verdict.limits]))
 
 
 def _elements(tag: str, texts: Sequence[str]) -> str:

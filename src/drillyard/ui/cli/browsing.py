@@ -1,13 +1,17 @@
 """The commands that list runs, read their episodes and compare them."""
 
+from dataclasses import asdict
 from math import ceil
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from drillyard.core.errors import InputError
 from drillyard.ui.cli import completion
 from drillyard.ui.cli.options import AsJson, TaskName, command_result
+
+if TYPE_CHECKING:
+    from drillyard.storage.store import Store
 
 commands = typer.Typer()
 
@@ -72,6 +76,9 @@ def show(
     sort: Annotated[
         Literal["worst", "best"] | None, typer.Option(help="Order them by their reward.")
     ] = None,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="The verdict, and what each policy does.")
+    ] = False,
     page: Annotated[int, typer.Option(min=1, help="Which page to show.")] = 1,
     limit: Annotated[int, typer.Option(min=1, help="How many episodes a page holds.")] = 10,
     full: Annotated[bool, typer.Option("--full", help="Cut no text short.")] = False,
@@ -88,6 +95,11 @@ def show(
         workspace = workspace_from_environment()
         run_id, name = find_run(workspace, run)
         plan = read_plan(workspace.store, run_id)  # It tells if this is not the run's store.
+        if summary:
+            result |= {"run_id": run_id, "name": name} | _summarise(
+                workspace.store, run_id, as_json
+            )
+            return
         selection = Selection(
             task=None if task is None else plan.recipe.task_key(task),
             set=set_name,
@@ -116,6 +128,27 @@ def show(
         }
         if not as_json:
             show_episodes(name, shown, len(episodes), page, pages, full=full)
+
+
+def _summarise(store: "Store", run_id: str, as_json: bool) -> dict[str, Any]:
+    from drillyard.release.explanation.failures import failure_groups
+    from drillyard.release.explanation.portraits import portraits
+    from drillyard.release.explanation.records import RunRecords
+    from drillyard.release.explanation.verdict import verdict_of
+    from drillyard.ui.cli.verdict_views import show_summary
+
+    records = RunRecords(store, run_id)
+    verdict = verdict_of(records)
+    if not as_json:
+        show_summary(records, verdict)
+    tasks = {
+        records.recipe.task_name(task.key): {
+            "policies": list(map(asdict, portraits(task))),
+            "failures": list(map(asdict, failure_groups(task))),
+        }
+        for task in records.trained
+    }
+    return {"verdict": verdict.model_dump(), "tasks": tasks}
 
 
 @commands.command()

@@ -27,11 +27,11 @@ def promote(
 ) -> None:
     """Make a version the champion, if its held-out scores show that it is better."""
     with command_result(as_json) as result:
-        from drillyard.ui.cli.tables import show_decision
+        from drillyard.ui.cli.verdict_views import show_verdict
 
         call = partial(api.promote, model_uri, force=force, reason=reason)
         with reporting(result, call) as promotion:
-            show_decision(promotion._decision)
+            show_verdict(promotion._decision.verdict)
 
 
 @commands.command()

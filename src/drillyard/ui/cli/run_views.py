@@ -12,7 +12,7 @@ from drillyard.ui.cli.tables import show_table, show_text
 if TYPE_CHECKING:
     from drillyard.pipeline.sweeps.sweep import Sweep
     from drillyard.pipeline.sweeps.trial import Trial
-    from drillyard.storage.records.transcripts import Transcript
+    from drillyard.storage.records.transcripts import Exchange, Transcript
     from drillyard.ui.browsing.runs import RunSummary
 
 SHOWN_CHARACTERS = 600
@@ -66,17 +66,27 @@ def show_episodes(
         _show_episode(episode, full)
     following = f" --page {page + 1} shows the next." if page < pages else ""
     show_text(f"{run}: page {page} of {pages}, of {total} episodes.{following}")
+    if page == 1:
+        show_text(f"`drillyard show {run} --summary` gives the verdict, and sums up its answers.")
 
 
 def _show_episode(episode: "Transcript", full: bool) -> None:
     show_text(_heading(episode))
     turns = episode.turns if full else episode.turns[:SHOWN_TURNS]
+    results: Sequence[str] = ()
     for turn in turns:
-        if turn.prompt:
+        if full:
+            _show_setting(turn)
+        if turn.prompt and turn.prompt != "\n".join(results):
             _show_labelled("prompt", turn.prompt, full)
         if turn.reasoning:
             _show_labelled("thought", turn.reasoning, full)
         _show_labelled("answer", turn.answer, full)
+        results = turn.results
+        for result in results:
+            _show_labelled("result", result, full)
+        if turn.cut_off:
+            _show_labelled("cut off", "at the limit of tokens", full)
         if not turn.valid:
             _show_labelled("invalid", turn.note or "yes", full)
     if len(turns) < len(episode.turns):
@@ -86,6 +96,13 @@ def _show_episode(episode: "Transcript", full: bool) -> None:
         answer = f" with: {rival.turns[0].answer}" if len(rival.turns) == 1 else ""
         _show_labelled(rival.policy, f"earned {_reward(rival)}{answer}", full)
     show_text("")
+
+
+def _show_setting(turn: "Exchange") -> None:
+    tools = "\n".join(name + signature for name, signature in turn.tools.items())
+    for label, text in (("system", turn.system), ("tools", tools), ("earlier", turn.history)):
+        if text:
+            _show_labelled(label, text, full=True)
 
 
 def _heading(episode: "Transcript") -> str:

@@ -36,12 +36,11 @@ def run(
 
 
 def run_and_show(result: dict[str, Any], recipe: str, overrides: list[str], until: Step) -> None:
-    from drillyard.ui.cli.tables import show_run
+    from drillyard.ui.cli.verdict_views import show_run
 
     call = partial(api.run, recipe, overrides=overrides, until=until.value)
     with reporting(result, call) as finished:
-        if not finished._outcome.refusal:
-            show_run(finished._outcome)
+        show_run(finished._outcome)
 
 
 def _dry_run(source: str, overrides: list[str] | None, as_json: bool) -> dict[str, Any]:

@@ -11,8 +11,6 @@ from drillyard.core.credentials import without_secrets
 from drillyard.core.progress import printable
 
 if TYPE_CHECKING:
-    from drillyard.pipeline.local import RunOutcome
-    from drillyard.storage.records.promotion import Decision
     from drillyard.storage.records.scores import Scoreboard
 
 _PIPE_COLUMNS = 160
@@ -84,46 +82,3 @@ def _show_whole_episodes(board: "Scoreboard", names: Sequence[str], label: str) 
         rows.append([name, figure(score.mean), *metrics])
     columns = ["policy", "return", *(key.replace("_", " ") for key in subject.metrics)]
     show_table(f"{label}{subject.n} whole episodes, means", columns, rows)
-
-
-def show_decision(decision: "Decision") -> None:
-    show_text(decision.verdict)
-    for reason in decision.reasons:
-        if reason != decision.verdict:
-            show_text(f"  {reason}")
-
-
-def show_run(outcome: "RunOutcome") -> None:
-    from drillyard.storage.records.scores import is_headline
-
-    for task, board in outcome.scores.boards.items():
-        show_scores(board, list(filter(is_headline, board.heldout)), task)
-    if outcome.decision:
-        show_decision(outcome.decision)
-    show_text("")
-    show_lines(_places(outcome))
-
-
-def _places(outcome: "RunOutcome") -> dict[str, str]:
-    """Where to find what a run has made."""
-    from drillyard.storage.records.merge import MODEL
-    from drillyard.storage.records.steps import Step
-    from drillyard.storage.results import merged_model
-
-    run = outcome.run
-    store = run.context.store
-    places = {}
-    if outcome.model_uri:
-        merge = merged_model(store, outcome.steps[Step.PUBLISH].manifest)
-        places["Model"] = outcome.model_uri
-        places["Model folder"] = store.backend.locate(f"{merge.folder}/{MODEL}")
-    before_gate = [record for step, record in outcome.steps.items() if step is not Step.PROMOTE]
-    for task, result in before_gate[-1].results.items():
-        places[f"Results of {task}" if task else "Results"] = store.backend.locate(result.folder)
-    if outcome.report:
-        places["Report"] = outcome.report
-    if Step.TRAIN in outcome.steps:
-        places["Its answers"] = f"drillyard show {run.id[:8]}"
-    places["MLflow run"] = run.id
-    places["Open MLflow"] = run.context.workspace.registry.connection.how_to_open
-    return places

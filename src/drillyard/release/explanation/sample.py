@@ -1,14 +1,17 @@
-"""Reading as many of a run's episodes as a report can use."""
+"""Reading as many of a run's episodes as its verdict and its report can use."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from drillyard.core.errors import DamagedError
-from drillyard.release.report.charts import spread
+from drillyard.storage.records.promotion import Decision
 from drillyard.storage.records.transcripts import LEARNER, TRAINING, Transcript
 from drillyard.storage.store import Store
 from drillyard.storage.transcripts import evaluated_episodes, training_episodes, training_steps
+
+T = TypeVar("T")
 
 #: About so much of a training is read into memory.
 MAX_ROLLOUTS = 20_000
@@ -37,13 +40,15 @@ class Sample:
         ]
 
 
-def read_sample(store: Store, run_id: str, logged_steps: Iterable[int] = ()) -> Sample:
+def read_sample(
+    store: Store, run_id: str, logged_steps: Iterable[int] = (), decision: Decision | None = None
+) -> Sample:
     """A run's episodes. `logged_steps` are those that have metrics, with or without rollouts."""
     episodes: list[Transcript] = []
     gaps = []
     # Damaged transcripts must not cost a run its verdict.
     try:
-        episodes += evaluated_episodes(store, run_id)
+        episodes += evaluated_episodes(store, run_id, decision)
     except DamagedError as error:
         gaps.append(f"The evaluated episodes cannot be read: {error}")
     try:
@@ -62,6 +67,13 @@ def read_sample(store: Store, run_id: str, logged_steps: Iterable[int] = ()) -> 
                 f"This page draws on {count:,} of the {len(steps):,} training steps, evenly spaced."
             )
     return Sample(episodes, gaps)
+
+
+def spread(items: Sequence[T], count: int) -> Sequence[T]:
+    """At most so many of the items, evenly spaced from the first to the last."""
+    if len(items) <= count:
+        return items
+    return [items[round(index * (len(items) - 1) / max(1, count - 1))] for index in range(count)]
 
 
 def _read_steps(
@@ -85,6 +97,4 @@ def _read_steps(
 
 def _characters(episode: Transcript) -> int:
     # A turn takes memory even when its texts are short.
-    return sum(
-        200 + len(turn.prompt) + len(turn.reasoning) + len(turn.answer) for turn in episode.turns
-    )
+    return sum(200 + sum(map(len, turn.texts)) for turn in episode.turns)
