@@ -1,6 +1,7 @@
 """Training a loaded model, with no store and no pipeline around it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,9 +18,18 @@ from drillyard.train.warm_start import imitate, scripted_batches
 
 
 def train_steps(
-    learner: Learner, recipe: Recipe, env: Environment, scenarios: Sequence[Scenario], journal: Journal | None = None
+    learner: Learner,
+    recipe: Recipe,
+    env: Environment,
+    scenarios: Sequence[Scenario],
+    journal: Journal | None = None,
+    *,
+    plain: bool = False,
 ) -> TrainingHistory:
+    """If it is `plain`, GRPO is TRL's, with one credit for an episode."""
     choice = choose_method(recipe, env, lambda: scenarios)
+    if plain:
+        choice = replace(choice, credits_turns=False)
     tasks = [TrainingTask(EnvironmentTask(env), scenarios)]
     with TemporaryDirectory() as scratch:
         return Trainer(learner, tasks, recipe.train, choice, Path(scratch), journal).run()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
@@ -129,9 +130,9 @@ def _same_prices() -> Any:
     Market.feed.setstate(state)
 
 
-def drillyard(trial: Trial) -> None:
+def drillyard(trial: Trial, *, plain: bool = False) -> None:
     with trial.timed() as after_step:
-        train_steps(trial.learner, trial.recipe, trial.env, trial.training, Journal(report=after_step))
+        train_steps(trial.learner, trial.recipe, trial.env, trial.training, Journal(report=after_step), plain=plain)
 
 
 def stock(trial: Trial) -> None:
@@ -179,7 +180,8 @@ def stock(trial: Trial) -> None:
 #: Each contender's training, and its settings.
 CONTENDERS = {
     "default": (drillyard, []),
-    "episodes": (drillyard, ["train.method=grpo"]),
+    "turns": (drillyard, ["train.method=grpo"]),
+    "episodes": (partial(drillyard, plain=True), ["train.method=grpo"]),
     "stock": (stock, ["train.method=grpo"]),
 }
 

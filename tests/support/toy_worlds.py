@@ -105,6 +105,27 @@ class Gamble(World):
         return None
 
 
+class Lottery(World):
+    """The hinted colour pays a little more, but every answer's pay is mostly luck."""
+
+    words = Parcel.doors
+    most_turns = 2
+
+    def begin(self, rng):
+        self.seed = rng.random()
+        return self.hinted()
+
+    def hinted(self):
+        rng = Random(f"{self.seed} {self.earned}")
+        self.hint = rng.choice(self.words)
+        self.pay = {word: rng.gauss(0.7 * (word == self.hint), 1) for word in self.words}
+        return f"{' '.join(rng.sample('abcdefghijklmnop', 6))} try {self.hint}"
+
+    def respond(self, word):
+        self.earned += self.pay[word]
+        return self.hinted()
+
+
 class Toy(Environment):
     def __init__(self, world):
         super().__init__()

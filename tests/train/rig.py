@@ -37,9 +37,10 @@ def task_of(env=None, count=64, validation=0, **fields):
     return TrainingTask(task, task.draw("train", count, 0), task.draw("validation", validation, 0))
 
 
-def trainer_for(learner, scratch, tasks=None, journal=None, *, method="grpo", **train):
+def trainer_for(learner, scratch, tasks=None, journal=None, *, method="grpo", plain=False, **train):
     train = settings(method=method, **train)
     choice = Choice(method, optimiser_for(train, method), "the test names it", may_search=method == "ranking")
+    choice = replace(choice, credits_turns=method == "grpo" and not plain)
     return Trainer(learner, tasks or [task_of()], train, choice, scratch, journal)
 
 

@@ -210,7 +210,7 @@ def test_steps_on_fixed_rollouts_equal_stock_trls(tiny, tmp_path, monkeypatch, t
     # On the plain engine, this budget puts the turns of an episode into different passes.
     for engine in ("tree", "plain"):
         ours = learner(base, engine=engine, budget=70, **train)
-        history = trainer_for(ours, tmp_path, [TrainingTask(task, scenarios)], **train).run()
+        history = trainer_for(ours, tmp_path, [TrainingTask(task, scenarios)], plain=True, **train).run()
         error = torch.cat([(value - expected[name]).flatten() for name, value in trainable(ours).items()])
         # Where a gradient is next to zero, Adam blows rounding up, so single weights may differ by more.
         assert error.abs().quantile(0.999) < 1e-4

@@ -171,6 +171,8 @@ def training_inputs(context: Context, scenarios: Mapping[TaskKey, Manifest]) -> 
     chosen = {"method": choice.method, "optimiser": choice.optimiser, "automatic": choice.automatic}
     if choice.may_search:
         chosen["may_search"] = True
+    if choice.credits_turns:
+        chosen["credits_turns"] = True
     return TrainingInputs(
         learner=LearnerSettings.of(recipe),
         train=recipe.train.model_copy(update={"max_new_tokens": longest_answer}),

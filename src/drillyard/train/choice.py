@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from statistics import fmean
 
 from drillyard.core.errors import InputError
 from drillyard.core.recipe import Recipe
@@ -25,6 +26,9 @@ from drillyard.storage.records.plan import Choice
 
 _MANY_ANSWERS = f"a turn has no schema or over {MOST_ANSWERS} legal answers"
 
+#: In shorter episodes a model reaches an expert's turns cheaply, and a search has little to add.
+LEAST_SEARCHED_TURNS = 3
+
 #: It gives training scenarios.
 Draw = Callable[[], Sequence[Scenario]]
 
@@ -42,8 +46,14 @@ def choose_method(recipe: Recipe, env: Environment, draw: Draw) -> Choice:
         _require_possible(named, env, draw)
         method, reason = named, "train.method names it"
     optimiser = optimiser_for(recipe.train, method)
-    is_automatic = named == "auto"
-    return Choice(method, optimiser, reason, is_automatic, may_search=method == "ranking")
+    return Choice(
+        method,
+        optimiser,
+        reason,
+        automatic=named == "auto",
+        may_search=method == "ranking",
+        credits_turns=method == "grpo",
+    )
 
 
 def _suitable(recipe: Recipe, env: Environment, draw: Draw) -> tuple[Method, str]:
@@ -61,14 +71,18 @@ def _suitable(recipe: Recipe, env: Environment, draw: Draw) -> tuple[Method, str
     if has_few_answers and are_single_decisions(env, probes):
         reason = "a scenario is one decision with few legal answers, so all are played and ranked"
         return "ranking", reason
-    if env.scripts().expert:
-        if not has_few_answers:
-            return "grpo", _MANY_ANSWERS
-        return "dagger", "an episode can take several turns, and the expert can label each"
-    obstacle = unsearchable(env, probes) or expense(env, probes) or blind_spot(env, probes)
-    if obstacle:
-        return "grpo", obstacle
-    return "ranking", "an episode can take several turns, and a search can value their answers"
+    searching = "an episode can take several turns, and a search can value their answers"
+    if not env.scripts().expert:
+        obstacle = unsearchable(env, probes) or expense(env, probes) or blind_spot(env, probes)
+        return ("grpo", obstacle) if obstacle else ("ranking", searching)
+    # A search takes the expert's help where it has a blind spot.
+    lengths = [len(_scripted_turns(env, scenario)) for scenario in probes]
+    is_long = fmean(lengths or [0]) >= LEAST_SEARCHED_TURNS
+    if is_long and not (unsearchable(env, probes) or expense(env, probes)):
+        return "ranking", searching
+    if not has_few_answers:
+        return "grpo", _MANY_ANSWERS
+    return "dagger", "an episode can take several turns, and the expert can label each"
 
 
 def _require_possible(method: Method, env: Environment, draw: Draw) -> None:
@@ -94,17 +108,18 @@ def _require_possible(method: Method, env: Environment, draw: Draw) -> None:
 
 def _has_few_answers(env: Environment, probes: Sequence[Scenario]) -> bool:
     """Whether every turn that the best script reaches has answers that can be listed."""
-    script = best_script(env)
-    reached_a_turn = False
-    for scenario in probes:
-        rng = derive_rng(scenario.id)
-        with closing(EpisodeRunner(env, scenario)) as runner:
-            while runner.turn:
-                if not _listed_answers(runner.turn):
-                    return False
-                reached_a_turn = True
-                runner.advance(Answer(script(runner.turn, rng)))
-    return reached_a_turn
+    turns = [turn for scenario in probes for turn in _scripted_turns(env, scenario)]
+    return bool(turns) and all(map(_listed_answers, turns))
+
+
+def _scripted_turns(env: Environment, scenario: Scenario) -> list[Turn]:
+    script, rng = best_script(env), derive_rng(scenario.id)
+    turns = []
+    with closing(EpisodeRunner(env, scenario)) as runner:
+        while runner.turn:
+            turns.append(runner.turn)
+            runner.advance(Answer(script(runner.turn, rng)))
+    return turns
 
 
 def _listed_answers(turn: Turn) -> list[str]:

@@ -6,7 +6,7 @@ feeds it the method's batches, and logs, validates and saves between the steps.
 
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -229,7 +229,7 @@ class Trainer:
     def _build_method(self, choice: "Choice") -> Method[Any]:
         chat = self._learner.chat
         if choice.method == "grpo":
-            return Grpo(self._train, self.steps, self.history)
+            return Grpo(self._train, self.steps, self.history, plain=not choice.credits_turns)
         if choice.method == "dagger":
             return Dagger(chat)
         grammars = self._learner.engine.grammars
@@ -237,7 +237,10 @@ class Trainer:
         if not choice.may_search:
             return Ranking(self._train, chat, grammars, ranks_episodes=ranks_episodes)
         seed, trained_on = self._learner.settings.seed, self.steps * self._train.scenarios_per_step
-        guidance = {entry.task.name: survey(entry, seed, trained_on) for entry in self._tasks}
+        guidance = {
+            entry.task.name: survey(entry, seed, trained_on, reward_alone=not choice.automatic)
+            for entry in self._tasks
+        }
         return Search(
             self._train, chat, grammars, self.steps, guidance, ranks_episodes=ranks_episodes
         )
@@ -245,6 +248,7 @@ class Trainer:
     def _collect(self, number: int) -> Batch:
         """The batch of that number, from each task's share of scenarios."""
         size, seed = self._train.scenarios_per_step, self._learner.settings.seed
+        self._method.begin_batch()
         with self._sync.with_current_weights() as sampler:
             experiences = [
                 self._loop.preemption.attempt(partial(self._play, share, sampler))
@@ -271,9 +275,9 @@ class Trainer:
                 _with_task(transcript(episode), episode) for episode in played[:LOGGED_ROLLOUTS]
             ]
             samples = distributed.gather(own_samples)[:LOGGED_ROLLOUTS]
-            self._keep_episodes(step.number, TRAINING, episodes)
+            self._keep_episodes(step.number, TRAINING, episodes, batch.turn_credit)
         groups = {"flat_share": batch.totals.flat_share, "unscored": batch.totals.unscored}
-        metrics = groups | self._play_metrics | step.metrics
+        metrics = groups | dict(batch.metrics) | self._play_metrics | step.metrics
 
         flat_steps = self.history.flat_streak() + 1 if batch.totals.flat_share == 1 else 0
         if flat_steps >= self._train.max_flat_steps:
@@ -301,7 +305,7 @@ class Trainer:
         fall = self.validation.collapse()
         if fall:
             self.history.stopped = f"it has collapsed, as {fall}. Lower train.learning_rate."
-        self._keep_episodes(step, VALIDATION, [(LEARNER, episode) for episode in played])
+        self._keep_episodes(step, VALIDATION, [(LEARNER, episode) for episode in played], {})
         return play_metrics(played, VALIDATION_PREFIX)
 
     def _has_form(self, played: Sequence[Trajectory], metrics: dict[str, float]) -> bool:
@@ -313,9 +317,16 @@ class Trainer:
         return True
 
     def _keep_episodes(
-        self, step: int, set_name: str, episodes: Sequence[tuple[str, Trajectory]]
+        self,
+        step: int,
+        set_name: str,
+        episodes: Sequence[tuple[str, Trajectory]],
+        turn_credit: Mapping[int, Sequence[float | None]],
     ) -> None:
-        rows = distributed.gather(rollout_row(policy, episode) for policy, episode in episodes)
+        rows = distributed.gather(
+            rollout_row(policy, episode, turn_credit.get(id(episode), ()))
+            for policy, episode in episodes
+        )
         if distributed.is_rank_zero():
             self._journal.add_episodes(step, set_name, rows)
 
@@ -360,12 +371,14 @@ class Trainer:
         )
 
     def _flat_reason(self) -> str:
+        limit = self._train.max_flat_steps
         advice = "make the reward depend on the answer"
         if self.history.method == "grpo":
-            advice = "raise train.entropy_bonus or train.trl.temperature, or add "
-            advice += "train.warm_start_steps"
+            advice = "add train.warm_start_steps, or pay for progress towards the goal"
+        hottest = max(step.get("heat", 1.0) for step in [{}, *self.history.steps[-limit:]])
+        effort = f", even at {hottest:.1f} times the temperature" if hottest > 1 else ""
         return (
-            f"for {self._train.max_flat_steps} steps every group's rollouts scored alike, so there "
+            f"for {limit} steps every group's rollouts scored alike{effort}, so there "
             f"was nothing to learn from. Unless the task is solved, {advice}."
         )
 

@@ -1,8 +1,8 @@
 """What the loop asks of a method of learning, and the types that pass between them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from typing import Protocol, TypeVar
 
 from drillyard.core.rows import NO_CUTOFF, Cutoff, TokenRow
@@ -55,10 +55,19 @@ class Batch:
     played: Sequence[Trajectory] = ()
     #: The step's rate, where the optimiser has no schedule.
     learning_rate: float | None = None
+    #: By the `id` of a played episode, the credit of each of its turns.
+    turn_credit: Mapping[int, Sequence[float | None]] = field(default_factory=dict)
+    #: The method's own figures, over all processes.
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
     def __add__(self, other: "Batch") -> "Batch":
-        examples = [*self.examples, *other.examples]
-        return Batch(examples, self.totals + other.totals, [*self.played, *other.played])
+        return Batch(
+            [*self.examples, *other.examples],
+            self.totals + other.totals,
+            [*self.played, *other.played],
+            turn_credit={**self.turn_credit, **other.turn_credit},
+            metrics={**self.metrics, **other.metrics},
+        )
 
 
 class Method(Protocol[Experience]):
@@ -69,6 +78,10 @@ class Method(Protocol[Experience]):
     cutoff: Cutoff = NO_CUTOFF
     #: Whether its loss reads the reference model's log-probabilities.
     needs_reference: bool = False
+
+    def begin_batch(self) -> None:
+        """Settles how the next batch is drawn."""
+        return
 
     @abstractmethod
     def collect(self, share: Share, policy: Policy) -> Experience:

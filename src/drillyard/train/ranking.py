@@ -1,7 +1,7 @@
 """Ranking: every legal answer of a turn is played, and the model learns to order them by return.
 
-Nothing is sampled for a single decision. In a longer episode, the model plays to reach its turns,
-and the expert labels those that are not ranked. Without an expert, `search.py` takes over.
+Nothing is sampled for a single decision. Longer episodes go to `search.py`. Where those cannot be
+searched, the model plays to reach their turns, and the expert labels those that are not ranked.
 """
 
 from collections import defaultdict
@@ -97,16 +97,20 @@ class Ranking(Method[Turns]):
 
     def loss(self, examples: Sequence[Example], scores: TokenScores, totals: Totals) -> Loss:
         total = self._train.form_weight * form_loss(scores.allowed_rt)
-        entropies = []
+        entropies, hits = [], []
         logprobs = _by_example(examples, scores.logprobs_rt.sum(dim=1))
         credits = _by_example(examples, scores.credit_r)
         for example, logprobs_a, credit_a in zip(examples, logprobs, credits, strict=True):
             if isinstance(example, RankedTurn):
                 total = total + ranking_loss(logprobs_a, credit_a)
                 entropies.append(torch.special.entr(logprobs_a.detach().softmax(0)).sum())
+                hits.append(credit_a[logprobs_a.argmax()] == credit_a.max())
             else:
                 total = total + imitation_loss(logprobs_a)
-        metrics = {"entropy": Mean(sum(entropies), len(entropies))} if entropies else {}
+        figures = {"entropy": entropies, "best_rate": hits}
+        metrics = {
+            name: Mean(sum(values), len(values)) for name, values in figures.items() if values
+        }
         return Loss(total / totals.examples, metrics)
 
     def couples_rows(self, *, first_iteration: bool, has_sampler_logprobs: bool) -> bool:

@@ -11,19 +11,20 @@ import pytest
 from drillyard.envs import Episode
 from drillyard.envs.rollout.environment_task import EnvironmentTask
 from drillyard.envs.search.guidance import find_guidance
+from drillyard.envs.search.learnt import STEADY
 from drillyard.envs.search.valuing import valued_turns
-from tests.support.toy_worlds import CodedParcel, Corridor, Gamble, Parcel, SilentCorridor, Toy
+from tests.support.toy_worlds import CodedParcel, Corridor, Gamble, Lottery, Parcel, SilentCorridor, Toy
 
 
-def taught(world, scenarios=40, trained_on=24, actions=None):
+def taught(world, scenarios=40, trained_on=24, actions=None, progress=0.0, expert=None):
     """Each valued turn, as its world and messages and the value of each word."""
     env = Toy(world)
     drawn = EnvironmentTask(env).draw("train", 100 + scenarios, 0)
-    guidance = find_guidance(env, drawn[:100], 0, trained_on)
+    guidance = find_guidance(env, drawn[:100], 0, trained_on, expert)
     return [
         (env.start(scenario), valued.turn.messages, {json.loads(text): value for text, value in valued.values.items()})
         for scenario in drawn[100:]
-        for valued in valued_turns(env, guidance, scenario, Random(scenario.id), actions)
+        for valued in valued_turns(env, guidance, scenario, Random(scenario.id), actions, progress)
     ]
 
 
@@ -48,6 +49,14 @@ def test_a_reward_that_chance_hardly_meets_is_found_and_waiting_costs():
     for place, (world, _, values) in zip(places, turns, strict=True):
         onwards, off = ("left", "right") if world.sides[place] == "l" else ("right", "left")
         assert values[onwards] == 1 and values[onwards] > 2 * values["wait"] and values["wait"] > values[off]
+
+
+def test_later_in_a_training_the_turns_far_from_the_goal_are_drawn_most():
+    def share_near_goal(progress):
+        turns = taught(Corridor, scenarios=30, trained_on=4, progress=progress)
+        return fmean(messages[-1]["content"][-1] in "567" for _, messages, _ in turns)
+
+    assert share_near_goal(0.5) < 0.15 < share_near_goal(0.0)
 
 
 def test_replaying_gives_the_values_that_forking_does():
@@ -80,6 +89,36 @@ def test_a_look_keeps_its_value_where_only_a_model_could_read_what_it_shows():
     informed = [(world, values) for world, messages, values in turns if "Label" in str(messages)]
     assert len(informed) > 20
     assert all(best(values) == {world.door} for world, values in informed)
+
+
+def knowing_the_code(turn, rng):
+    shown = turn.messages[-1]["content"]
+    return json.dumps(Parcel.doors[int(shown.split()[1]) % 3] if "Label" in shown else "read")
+
+
+@pytest.mark.slow
+def test_an_expert_guides_only_where_the_reward_alone_falls_short_of_it():
+    env = Toy(CodedParcel)
+    drawn = EnvironmentTask(env).draw("train", 100, 0)
+    assert find_guidance(env, drawn, 0, 4, lambda turn, rng: '"red"').expert is None
+    turns = taught(CodedParcel, scenarios=20, trained_on=4, expert=knowing_the_code)
+    assert len(turns) > 20
+    for world, messages, values in turns:
+        assert best(values) == {world.door if "Label" in messages[-1]["content"] else "read"}
+
+
+@pytest.mark.slow
+def test_under_luck_the_answers_are_ordered_by_what_they_earn_on_average():
+    env = Toy(Lottery)
+    guidance = find_guidance(env, EnvironmentTask(env).draw("train", 600, 0), 0, 24)
+    assert guidance.policy.pace is STEADY and not guidance.is_sure
+    later = EnvironmentTask(env).draw("heldout", 30, 0)
+    turns = [turn for scenario in later for turn in valued_turns(env, guidance, scenario, Random(0))]
+    # One play of each answer would put the hinted one first in about half of the turns.
+    assert (
+        fmean(json.loads(max(turn.values, key=turn.values.get)) in turn.turn.messages[-1]["content"] for turn in turns)
+        > 0.8
+    )
 
 
 @pytest.mark.slow

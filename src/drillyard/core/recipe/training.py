@@ -173,8 +173,8 @@ class VllmSettings(Section):
 
 class TrainSettings(Section):
     method: Literal["auto", "grpo", "ranking", "dagger"] = "auto"
-    """How a step learns. Given few legal answers, `auto` is `ranking` for one turn and `dagger` for
-    several."""
+    """How a step learns. `auto` is `ranking` where the task's answers can be listed and played, and
+    otherwise mostly `grpo`."""
     continue_from: Unkeyed[Literal["champion"] | None] = None
     """With `champion`, training starts from the champion's adapter."""
     resume_after_change: Unkeyed[bool] = False

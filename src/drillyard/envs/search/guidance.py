@@ -3,7 +3,8 @@
 The linear policy sees only the prompt, so a look is worth to it what it is worth to a model. The
 planner finds rewards that the linear policy never would, but it need not look. So it guides alone
 only where the prompt seems to show all. It joins a linear policy that falls far short only if the
-task has looks, whose value that policy would miss, or a reward that is sparse.
+task has looks, whose value that policy would miss, or a reward that is sparse. An expert joins only
+if it plays clearly better than what the reward alone has given.
 """
 
 from collections import defaultdict
@@ -12,12 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import TypeVar
+
+import numpy as np
 
 from drillyard.core.scenario import Scenario
 from drillyard.core.seeds import derive_rng
-from drillyard.envs.protocol import Environment
+from drillyard.envs.protocol import Environment, Script
 from drillyard.envs.search.hidden import PlanTest, find_looks, goes_otherwise, is_timeless, try_plan
 from drillyard.envs.search.learnt import LinearPolicy
 from drillyard.envs.search.planner import StateKey, by_history, by_news
@@ -30,13 +33,15 @@ Result = TypeVar("Result")
 #: The scenarios on which guides are compared. A planner that gains nothing on the first few is out.
 PROBES = 24
 FIRST_PROBES = 3
+#: A planner that cannot finish its maps is costly, so it is tried on fewer.
+UNMAPPED_PROBES = 8
 #: So many scenarios are opened, to find some that look alike.
 OPENED = 96
 #: The most answers that the linear policy's training gives the task: for each scenario that the
 #: model is trained on, in all, and in all if the task blocks.
 STEPS_PER_SCENARIO = 250
 MOST_STEPS = 150_000
-MOST_BLOCKING_STEPS = 20_000
+MOST_BLOCKING_STEPS = 30_000
 #: The linear policy's share of the planner's gain over chance with which it guides alone, and with
 #: which its training ends.
 SUFFICIENT_SHARE = 0.75
@@ -46,6 +51,10 @@ SPARSE_SHARE = 2 / 3
 #: A search gives up an episode that is this many times as long as any that chance played.
 PATIENCE = 2
 LEAST_TURNS = 32
+#: An expert joins if it leads by so many standard errors on the opened scenarios.
+CLEAR_LEAD = 2.5
+#: This share of the planner's ways are no longer than a long one.
+LONG_WAY_QUANTILE = 0.8
 
 
 @dataclass(frozen=True)
@@ -61,11 +70,16 @@ class Guidance:
     most_turns: int
     #: The lowest return that chance has earned. A scenario's map may hold no bad ending at all.
     least_total: float
-    #: The weight of the linear policy's own choice in an answer's value. That choice stands for
-    #: many turns, and so steadies the luck of one. It fades, so that a model can outgrow it.
-    trust: float = 1.0
+    #: The turns of a long way to the best ending, where the planner guides alone.
+    long_way: float | None = None
+    #: It plays on in the linear policy's place.
+    expert: Script | None = None
+    #: Whether the linear policy has stopped making mistakes.
+    is_sure: bool = False
 
     def __str__(self) -> str:
+        if self.expert:
+            return "the expert, which is better than what it has learnt from the reward alone"
         learnt = "a linear policy that it has learnt from the prompts"
         planner = "the shortest way to the best ending"
         if self.policy and self.key:
@@ -93,15 +107,27 @@ class _Planning:
         return find_looks(self.tests)
 
     @property
+    def long_way(self) -> float:
+        return float(np.quantile([test.turns for test in self.tests], LONG_WAY_QUANTILE))
+
+    @property
     def scale(self) -> float:
         return scale_of([amount for test in self.tests for amount in test.stakes])
 
 
 def find_guidance(
-    env: Environment, scenarios: Sequence[Scenario], seed: int, trained_on: int
+    env: Environment,
+    scenarios: Sequence[Scenario],
+    seed: int,
+    trained_on: int,
+    expert: Script | None = None,
 ) -> Guidance:
     """The guidance for a training that takes `trained_on` scenarios. It follows from the seed."""
-    return _Survey(env, scenarios, seed, trained_on).guidance()
+    survey = _Survey(env, scenarios, seed, trained_on)
+    guidance = survey.guidance()
+    if expert and guidance.policy and survey.is_led_by(expert, guidance.policy):
+        return replace(guidance, key=None, expert=expert, is_sure=False)
+    return guidance
 
 
 class _Survey:
@@ -126,12 +152,11 @@ class _Survey:
         if planning is None and self._is_sparse():
             planning = self._plan(by_history)
         if planning is None:
-            teacher = self._teach(None)
-            none = frozenset[str]()
-            return Guidance(teacher.policy, None, none, teacher.scale, self._most_turns, least)
+            return self._learnt(self._teach(None), frozenset(), least)
         looks = planning.looks
         shows_all = not looks and is_timeless(planning.tests) and not self._has_twins_that_differ()
-        alone = Guidance(None, planning.key, looks, planning.scale, self._most_turns, least)
+        planned = Guidance(None, planning.key, looks, planning.scale, self._most_turns, least)
+        alone = replace(planned, long_way=planning.long_way)
         if shows_all and planning.is_exact:
             return alone
         teacher = self._teach(planning)
@@ -139,9 +164,22 @@ class _Survey:
         if falls_short and shows_all:
             return alone
         if falls_short and (looks or self._is_sparse()):
-            return replace(alone, policy=teacher.policy)
+            return replace(planned, policy=teacher.policy)
         # Whatever lead the planner has may be luck, which no player can count on.
-        return Guidance(teacher.policy, None, looks, teacher.scale, self._most_turns, least)
+        return self._learnt(teacher, looks, least)
+
+    def _learnt(self, teacher: Teacher, looks: frozenset[str], least: float) -> Guidance:
+        learnt = Guidance(teacher.policy, None, looks, teacher.scale, self._most_turns, least)
+        return replace(learnt, is_sure=teacher.has_converged)
+
+    def is_led_by(self, expert: Script, policy: LinearPolicy) -> bool:
+        def lead(search: ScenarioSearch) -> float:
+            guides = search.scripted(expert), search.greedy(policy)
+            theirs, ours = (search.tree.play_out(search.tree.root, guide) for guide in guides)
+            return (theirs.total or 0.0) - (ours.total or 0.0)
+
+        leads = self._each(self._scenarios[:OPENED], lead)
+        return len(leads) < 2 or fmean(leads) > CLEAR_LEAD * stdev(leads) / len(leads) ** 0.5
 
     def _is_sparse(self) -> bool:
         totals = [ending.total or 0.0 for ending in self._by_chance]
@@ -149,19 +187,21 @@ class _Survey:
 
     def _plan(self, key: StateKey) -> _Planning | None:
         """How a planner does on the probes, if it does better than chance."""
-        tests: list[PlanTest] = []
-        for probes in (self._probes[:FIRST_PROBES], self._probes[FIRST_PROBES:]):
-            tests += self._each(probes, partial(_test_planner, key))
-            chance = _mean_total(self._by_chance[: len(tests)])
-            could_gain = len(tests) < len(self._probes) and all(test.is_complete for test in tests)
-            if not tests or not (_Planning(key, tests).mean > chance or could_gain):
-                return None
-        return _Planning(key, tests)
+
+        def gains() -> bool:
+            return _Planning(key, tests).mean > _mean_total(self._by_chance[: len(tests)])
+
+        tests = self._each(self._probes[:FIRST_PROBES], partial(_test_planner, key))
+        if not tests or not (gains() or all(test.is_complete for test in tests)):
+            return None
+        count = PROBES if any(test.is_complete for test in tests) else UNMAPPED_PROBES
+        tests += self._each(self._probes[FIRST_PROBES:count], partial(_test_planner, key))
+        return _Planning(key, tests) if gains() else None
 
     def _teach(self, planning: _Planning | None) -> Teacher:
         teacher = Teacher(self._rng, planning.looks if planning else frozenset())
-        # The probes judge it, so it does not learn from them unless there are no others.
-        scenarios = cycle(self._scenarios[len(self._probes) :] or self._scenarios)
+        # The first scenarios judge it, so it leaves out the probes and begins at the other end.
+        scenarios = cycle(self._scenarios[len(self._probes) :][::-1] or self._scenarios)
         self._steps = 0
         full_rounds = 0
         for size in teacher.round_sizes():

@@ -33,6 +33,7 @@ class PlanTest:
     """How a planner did in one scenario, when it was put off its way."""
 
     total: float
+    turns: int
     is_complete: bool
     #: Whether no other answer did better than the planned one.
     is_best: bool
@@ -62,7 +63,7 @@ def try_plan(search: ScenarioSearch, planner: Planner) -> PlanTest:
                 was_harmless = after is not None and after > (total + worst) / 2
                 detours.append(Detour(kind_of(child.text), child.new_lines(), was_harmless))
     known = [came for came in foreseen if came is not None]
-    return PlanTest(total, planner.is_complete, is_best, known, detours, stakes)
+    return PlanTest(total, ending.depth, planner.is_complete, is_best, known, detours, stakes)
 
 
 def find_looks(tests: Sequence[PlanTest]) -> frozenset[str]:

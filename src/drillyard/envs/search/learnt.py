@@ -8,12 +8,31 @@ from numpy.typing import NDArray
 
 from drillyard.envs.search.features import BITS, Features, Floats
 
-LEARNING_RATE = 0.1
-#: AdaGrad's sum of squares starts here, so that a rare feature does not jump.
-FIRST_SQUARES = 0.1
+#: A mean of the weights reaches back over about one in so many of the rounds.
+RECENCY = 3
 #: A feature is learnt only once so many scenarios have had it. Otherwise the policy would remember
 #: each scenario's hidden state by its ids, and need no look.
 LEAST_SCENARIOS = 3
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How fast a policy believes what it is shown."""
+
+    learning_rate: float
+    #: AdaGrad's sum of squares starts here, so that a rare feature does not jump.
+    first_squares: float
+    #: Each round also learns again from this many times as many of the latest turns.
+    replays: int
+    #: Whether it plays by a mean of its weights so far, in which the luck of single turns cancels.
+    averages: bool
+    #: What its opinion counts for beside one play of an answer, in units of the task's scale.
+    trust: float
+
+
+#: The first suits returns that luck has a large part in, and the second those that follow a rule.
+STEADY = Pace(learning_rate=0.03, first_squares=3.0, replays=3, averages=True, trust=6.0)
+QUICK = Pace(learning_rate=0.1, first_squares=0.1, replays=16, averages=False, trust=1.5)
 
 
 @dataclass(frozen=True)
@@ -27,9 +46,12 @@ class Comparison:
 
 
 class LinearPolicy:
-    def __init__(self) -> None:
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
         self._weights = np.zeros(2**BITS)
-        self._squares = np.full(2**BITS, FIRST_SQUARES)
+        self._played_weights = np.zeros(2**BITS) if pace.averages else self._weights
+        self._rounds = 0
+        self._squares = np.full(2**BITS, pace.first_squares)
         self._scenario_counts = np.zeros(2**BITS, np.int32)
         self._met: set[str] = set()
 
@@ -41,13 +63,19 @@ class LinearPolicy:
             self._scenario_counts[np.unique(indices)] += 1
 
     def scores(self, features: Features) -> Floats:
-        return features.scores(self._weights)
+        return features.scores(self._played_weights)
+
+    def regret(self, turn: Comparison) -> float:
+        """How much more the best of the answers is worth than the one that it would give."""
+        chosen = self.scores(turn.features)[turn.tried_t].argmax()
+        return float(turn.values_t.max() - turn.values_t[chosen])
 
     def learn(self, comparisons: Sequence[Comparison], scale: float) -> None:
         """Takes a step of AdaGrad on each turn's ranking loss. Values count in units of `scale`."""
+        rate = self.pace.learning_rate
         for turn in comparisons:
             features = turn.features
-            chances_t = softmax(self.scores(features)[turn.tried_t])
+            chances_t = softmax(features.scores(self._weights)[turn.tried_t])
             gains_tt = (turn.values_t[:, None] - turn.values_t).clip(min=0) / scale
             # Each answer hands its probability to those that did better.
             flows_tt = gains_tt * chances_t
@@ -58,7 +86,11 @@ class LinearPolicy:
             indices, places_f = np.unique(features.indices_f[moving_f], return_inverse=True)
             slopes = np.bincount(places_f, slopes_f[moving_f])
             self._squares[indices] += slopes**2
-            self._weights[indices] += LEARNING_RATE * slopes / np.sqrt(self._squares[indices])
+            self._weights[indices] += rate * slopes / np.sqrt(self._squares[indices])
+        if self.pace.averages:
+            share = RECENCY / (self._rounds + RECENCY)
+            self._played_weights += share * (self._weights - self._played_weights)
+        self._rounds += 1
 
 
 def softmax(scores: Floats) -> Floats:

@@ -1,6 +1,6 @@
 """The search of one scenario: reaching its turns, and playing their answers out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from random import Random
@@ -9,7 +9,8 @@ from statistics import fmean
 import numpy as np
 
 from drillyard.core.scenario import Scenario
-from drillyard.envs.protocol import Environment
+from drillyard.core.seeds import derive_rng
+from drillyard.envs.protocol import Environment, Script
 from drillyard.envs.search.answers import (
     by_tool,
     conversation_text,
@@ -94,6 +95,14 @@ class ScenarioSearch(AbstractContextManager["ScenarioSearch"]):
 
         return guide
 
+    def scripted(self, script: Script) -> Guide:
+        def guide(node: Node) -> str:
+            assert node.turn is not None
+            # All branches throw the same dice, and so differ only by what their answers lead to.
+            return script(node.turn, derive_rng(self.tree.scenario.id, node.depth))
+
+        return guide
+
     def curious(self, guide: Guide, looks: frozenset[str]) -> Guide:
         """A guide that first takes some looks. They pay only once what follows them is learnt."""
 
@@ -132,21 +141,25 @@ class ScenarioSearch(AbstractContextManager["ScenarioSearch"]):
         places = self.rng.sample(range(len(choices)), min(count, len(choices)))
         return [choices[place] for place in sorted(places)]
 
-    def shortlist(self, node: Node, count: int, policy: LinearPolicy | None) -> list[int]:
-        """The places of up to `count` answers, chosen before any of them is played."""
-        answers = self.answers(node)
+    def scores(self, node: Node, policy: LinearPolicy) -> dict[str, float]:
+        return dict(zip(self.answers(node), policy.scores(self.features(node)), strict=True))
+
+    def shortlist(
+        self, answers: Sequence[str], count: int, scores: Mapping[str, float] | None
+    ) -> list[str]:
+        """Up to `count` of the answers, chosen before any of them is played."""
         if len(answers) <= count:
-            return list(range(len(answers)))
+            return list(answers)
         chances = np.array(by_tool(answers))
         favourites = []
-        if policy:
-            scores = policy.scores(self.features(node))
-            favourites = np.argsort(-scores, kind="stable")[:FAVOURITES].tolist()
-            chances += softmax(scores / 2)
+        if scores:
+            scores_a = np.array([scores[answer] for answer in answers])
+            favourites = np.argsort(-scores_a, kind="stable")[:FAVOURITES].tolist()
+            chances += softmax(scores_a / 2)
         # The smallest of these exponential draws are a sample without replacement.
         draws = np.array([self.rng.expovariate(chance) for chance in chances])
         draws[favourites] = 0
-        return sorted(np.argsort(draws, kind="stable")[:count].tolist())
+        return [answers[place] for place in sorted(np.argsort(draws, kind="stable")[:count])]
 
     def trials(self, node: Node, texts: Sequence[str], guides: Sequence[Guide]) -> list[Trial]:
         """Plays each answer out. One that no reward applies to is left out."""

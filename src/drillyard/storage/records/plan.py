@@ -61,8 +61,10 @@ class Choice:
     reason: str
     #: Whether `auto` made the choice by today's rule.
     automatic: bool = False
-    #: Whether ranking searches longer episodes that have no expert. In earlier plans it does not.
+    #: Whether ranking searches longer episodes. In earlier plans it does not.
     may_search: bool = False
+    #: Whether GRPO credits each turn and keeps exploring. In earlier plans it is plain.
+    credits_turns: bool = False
 
     @property
     def ranks_episodes(self) -> bool:
