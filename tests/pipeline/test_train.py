@@ -7,7 +7,7 @@ from drillyard.storage.records.scenarios import HELDOUT, TRAIN, VALIDATION
 from drillyard.storage.records.training import START, WEIGHTS
 from drillyard.storage.results import read_scenarios
 from tests.support.project import BRIEF, GRPO, Project
-from tests.train.rig import steps_of
+from tests.train.rig import steps_of, summary_of
 
 
 def test_training_stops_with_a_reason_when_every_group_stays_flat(project):
@@ -67,15 +67,16 @@ def test_a_misspelt_lora_target_is_named(project):
 @pytest.mark.parametrize("name", [name for name in builtin_recipes() if "-" not in name])
 def test_a_gpu_recipe_trains_two_steps_with_a_tiny_model(tmp_path, tiny, monkeypatch, name):
     monkeypatch.setattr("drillyard.train.form.MOST_STEPS", 1)
+    monkeypatch.setattr("drillyard.envs.search.scenario_search.MAP_STEPS", 50)
     architecture = "qwen3" if "Qwen3" in load_recipe(name).model.base else "qwen2"
     base = tiny(architecture, max_position_embeddings=32768)
     project = Project(tmp_path, base)
     project.recipe = name
-    fewer = ["train.steps=2", "train.scenarios_per_step=1", "scenarios.train=8", "scenarios.heldout=4"]
-    fewer += ["train.group_size=2", "train.validate_every=0"]
-    fewer.append(f"train.warm_start_steps={min(1, load_recipe(name).train.warm_start_steps)}")
+    fewer = ["train.steps=2", "train.scenarios_per_step=1", "scenarios.train=4", "scenarios.heldout=4"]
+    fewer.append("train.validate_every=0")
     if load_recipe(name).scenarios.horizon is None:
         # A random model makes all the calls that it may, in the longest episodes that there are.
         fewer += ["env.difficulty=easy", "env.options.max_calls=2"]
     result = project.run(f"model.base={base}", "compute.device=cpu", "compute.precision=float32", *fewer, until="train")
     assert [step["step"] for step in steps_of(project, result)] == [1, 2]
+    assert summary_of(project, result).method == ("dagger" if name == "trading" else "ranking")

@@ -77,8 +77,10 @@ def test_a_turn_is_no_single_decision_if_an_answer_can_put_it_off_though_the_scr
         ("logiflow-quick", "train.trl.loss_type=dapo", "grpo", "train.trl.loss_type"),
         ("logiflow-quick", "train.trl.epsilon=0.2", "grpo", "train.trl.epsilon"),
         ("logiflow-quick", "env.options.reasoning=true", "grpo", "legal answers"),
-        ("dispatch-cpu", "train.method=auto", "dagger", "several turns"),
-        ("shipment-cpu", "train.method=auto", "grpo", "legal answers"),
+        ("dispatch-quick", "train.method=auto", "dagger", "the expert"),
+        ("dispatch-cpu", "train.method=auto", "ranking", "a search"),
+        ("shipment-cpu", "train.method=auto", "ranking", "a search"),
+        ("shipment-cpu", "env.options.reasons=true", "grpo", "legal answers"),
     ],
 )
 def test_the_method_honours_the_recipe_whatever_the_hardware_and_gives_its_reason(name, setting, expected, reason):
@@ -119,11 +121,11 @@ def test_what_is_written_out_and_what_is_left_open_both_survive_a_plan_and_a_pri
 )
 def test_a_setting_that_would_be_ignored_is_refused(setting, error):
     with pytest.raises(InputError, match=error):
-        load_recipe("shipment-cpu", [setting])
+        load_recipe("trading-quick", [setting])
 
 
 def test_defaults_that_were_copied_from_a_run_are_accepted_and_named_as_unused():
-    recipe = load_recipe("shipment-cpu", ["train.trl={optim: muon, adam_beta1: 0.9, loss_type: dapo}"])
+    recipe = load_recipe("trading-quick", ["train.trl={optim: muon, adam_beta1: 0.9, loss_type: dapo}"])
     assert settings_without_effect(recipe, "dagger") == ["train.trl.loss_type", "train.trl.adam_beta1"]
 
 

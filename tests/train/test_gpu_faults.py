@@ -64,7 +64,9 @@ def test_each_process_frees_its_gpu_and_the_fullest_of_the_team_sizes_vllm(tiny,
 
 def test_vllm_is_refused_an_adapter_in_float32_on_a_gpu(tmp_path, two_gpus, monkeypatch, capsys):
     monkeypatch.setattr(server, "find_vllm", lambda: "/bin/false")
-    asked, unasked = (load_recipe("logiflow", [f"compute.sampler={name}"]) for name in ("vllm", "auto"))
+    asked, unasked = (
+        load_recipe("logiflow", [f"compute.sampler={name}", "train.max_new_tokens=128"]) for name in ("vllm", "auto")
+    )
     launch = launching.launch_for(asked, Hardware("cuda", torch.float32), tmp_path, 16)
     with pytest.raises(InputError, match="adapters only in 16 bits"):
         launching.start_server(asked, launch, 0.5)

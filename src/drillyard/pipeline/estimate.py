@@ -44,10 +44,13 @@ def _typical_share(context: Context, count: int) -> list[list[TokenRow]]:
         for episode in played
         if episode.transitions
     ]
+    choice = context.plan.choice
+    # The other methods pass each prompt through the model once.
+    rollouts = train.group_size if choice is None or choice.method == "grpo" else 1
     step = []
     for place, rows in enumerate(islice(cycle(shown), count)):
         repeat = place // len(shown)
-        for rollout in range(train.group_size):
+        for rollout in range(rollouts):
             step.append([_set_apart(row, repeat, rollout) for row in rows])
     return step
 

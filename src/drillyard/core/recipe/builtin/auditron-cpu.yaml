@@ -3,9 +3,8 @@ name: auditron-cpu
 env:
   id: auditron
   options: {rounds: 4, history: false}
-scenarios: {train: 768, heldout: 100, horizon: null}
+scenarios: {train: 768, heldout: 210, horizon: null}
 train:
-  method: dagger
   steps: 208
   scenarios_per_step: 3
   max_new_tokens: 48

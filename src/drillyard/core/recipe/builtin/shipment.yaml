@@ -2,15 +2,12 @@
 name: shipment
 env:
   id: shipment
-  options: {reasons: true}
   max_turns: 28
 model: {base: Qwen/Qwen3-1.7B}
-scenarios: {train: 1200, heldout: 300, horizon: null}
+scenarios: {train: 2400, heldout: 300, horizon: null}
 train:
-  warm_start_steps: 16
-  steps: 150
-  max_new_tokens: 512
+  steps: 300
+  max_new_tokens: 384
   learning_rate: 5.0e-6
-  validate_every: 25
   lora: null
   trl: {activation_checkpointing: true}
