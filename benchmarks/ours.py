@@ -36,7 +36,8 @@ def _train(learner: Learner, meter: Meter, workload: Workload, steps: int) -> Ti
         turns.extend(len(episode["turns"]) for episode in episodes)
 
     recipe = workload.but(f"train.steps={steps}").recipe()
-    history = train_steps(learner, recipe, *workload.task(), Journal(report=report, add_episodes=count_turns))
+    journal = Journal(report=report, add_episodes=count_turns)
+    history = train_steps(learner, recipe, *workload.task(), journal, plain=True)
     tokens = fmean(step["completion_tokens"] for step in history.steps)
     flat = fmean(step["flat_share"] for step in history.steps)
     return Timing(measured, fmean(turns) * tokens, flat, peak_bytes(), meter.loaded_bytes)

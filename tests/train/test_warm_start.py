@@ -33,7 +33,7 @@ def test_activation_checkpointing_runs_each_layer_again_and_changes_no_weight(ti
     for checkpointing in (False, True):
         made = learner(tiny(attention_dropout=0.5), trl={"activation_checkpointing": checkpointing})
         calls = []
-        made.engine.network.model.layers[0].self_attn.register_forward_pre_hook(lambda *_, to=calls: to.append(1))
+        made.engine.network.model.layers[0].register_forward_pre_hook(lambda *_, to=calls: to.append(1))
         imitate(made, repeat(imitation_batch(ROWS)), 2, 0.01)
         passes.append(len(calls))
         weights.append(trainable(made))
