@@ -15,7 +15,7 @@ from drillyard.envs import Scenario, Turn, Verdict
 from drillyard.envs.rollout.loop import play
 from drillyard.envs.task import Answer, Transition, TurnRequest
 from drillyard.envs.tools import Call, call_messages
-from drillyard.train.grpo import completions_of
+from drillyard.train.completions import completions_of
 from tests.support import vault_env
 from tests.support.dialects import family
 from tests.support.engines import learner

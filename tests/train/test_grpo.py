@@ -162,3 +162,13 @@ def test_dropout_is_off_in_the_training_pass(tiny, architecture, config, engine)
     rows = [example.rows[0] for example in examples_for(made)]
     with made.training_mode():
         assert torch.equal(made.engine.score(rows).logprobs_rt, made.engine.score(rows).logprobs_rt)
+
+
+def test_a_gradient_that_is_no_number_changes_no_weight(tiny):
+    made = learner(tiny())
+    before = trainable(made)
+    optimiser = Optimiser.for_training(made, settings(trl={"warmup_steps": 0}), "adamw_torch", 9)
+    for parameter in made.trained_parameters():
+        parameter.grad = torch.full_like(parameter, torch.nan)
+    assert "grad_norm" not in optimiser.step()
+    assert_close(trainable(made), before, rtol=0, atol=0)

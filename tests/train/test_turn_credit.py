@@ -1,5 +1,7 @@
 """Each turn's credit, on courses whose right credit is known."""
 
+from dataclasses import replace
+from math import nan
 from random import Random
 from statistics import correlation, fmean
 
@@ -8,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from drillyard.core.errors import InputError
 from drillyard.core.rows import TokenRow
 from drillyard.envs import Outcome, Scenario, Turn, Verdict
 from drillyard.envs.task import Answer, Trajectory, Transition
@@ -102,3 +105,9 @@ def test_grpo_credits_the_turns_of_an_episode_apart_and_pays_for_no_flat_group(p
     assert signs[-4:] == [(1, 1), (-1, -1), (0, 0), (0, 0)]
     assert signs[:2] == ([(0, 0), (0, 0)] if plain else [(1, -1), (-1, 1)])
     assert len(batch.examples) == (8 if plain else 16)
+
+
+def test_a_steps_reward_that_is_no_number_is_refused():
+    broken = replace(episode("s", 0, (nan, 1)), outcome=Outcome({"agent": {"pay": 1}}))
+    with pytest.raises(InputError, match="add up to nan in scenario s"):
+        Grpo(settings(), 9, TrainingHistory()).credit(Rollouts([broken], {"agent"}))

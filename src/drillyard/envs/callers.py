@@ -22,3 +22,5 @@ class CallerEnv(Environment):
     blocking = True
     #: A round waits for all episodes, so that its batch is the same in every run.
     in_lockstep = True
+    #: Whether each episode is a process of its own.
+    starts_processes = False

@@ -81,7 +81,8 @@ class Transition:
 
         They need not add up to the episode's total, which may also value what follows its end.
         """
-        return dict(self.verdict.rewards or {})
+        parts = self.verdict.rewards or {}
+        return {name: value for name, value in parts.items() if value is not None}
 
 
 @dataclass(frozen=True)

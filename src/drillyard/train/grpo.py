@@ -1,26 +1,30 @@
 """GRPO: a scenario is played several times, and each episode is compared with its group."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from drillyard.core.metric_names import of_task
 from drillyard.core.recipe.training import TrainSettings
-from drillyard.core.rows import Cutoff, TokenRow
+from drillyard.core.rows import Cutoff
 from drillyard.core.seeds import derive_seed
 from drillyard.engine.trie import shared_size
-from drillyard.envs.rollout.records import news
-from drillyard.envs.task import Policy, Trajectory, Transition, jobs_for
+from drillyard.envs.task import Policy, Trajectory, jobs_for
 from drillyard.train import distributed
 from drillyard.train.batch_sampler import Share, task_of
+from drillyard.train.completions import (
+    Completion,
+    Group,
+    completions_of,
+    credit_by_turn,
+    credits_of,
+    returns_of,
+)
 from drillyard.train.exploration import HEATED_SHARE, are_alike, next_heat
 from drillyard.train.history import TrainingHistory
 from drillyard.train.losses import Loss, TokenScores, form_loss, grpo_loss, token_weights
 from drillyard.train.method import Batch, Example, Method, Totals, totals_of
-from drillyard.train.returns import Scaling, group_advantages, group_scales, is_flat
-from drillyard.train.turn_credit import Course, Visit, turn_credits
+from drillyard.train.returns import is_flat
 
 
 @dataclass(frozen=True)
@@ -29,25 +33,6 @@ class Rollouts:
     #: The seats whose turns are learnt from.
     seats: Container[str]
     task: str | None = None
-
-
-@dataclass(frozen=True)
-class Completion:
-    """What one seat wrote and earned in an episode."""
-
-    scenario: str
-    seat: str
-    sample: int
-    earned: float | None
-    rows: tuple[TokenRow, ...]
-    #: One for each row.
-    visits: tuple[Visit, ...]
-
-
-#: The completions of one scenario and seat.
-Group = Sequence[Completion]
-#: A completion's scenario, seat and sample.
-_Key = tuple[str, str, int]
 
 
 class Grpo(Method[Rollouts]):
@@ -90,7 +75,7 @@ class Grpo(Method[Rollouts]):
         for completion in distributed.gather(completions_of(experience.played, experience.seats)):
             by_key[completion.scenario, completion.seat].append(completion)
         groups = list(by_key.values())
-        credits = self._credits(groups)
+        credits = credits_of(groups, self._trl.scale_rewards, by_turn=not self._is_plain)
         form_is_due = self._form_is_due()
 
         examples = []
@@ -103,14 +88,14 @@ class Grpo(Method[Rollouts]):
                 if form_is_due and completion is group[0]:
                     rows = tuple(replace(row, whole=row.constrained) for row in rows)
                 examples.append(Example(rows, credit))
-        returns = list(map(_returns_of, groups))
+        returns = list(map(returns_of, groups))
         comparisons = Totals(
             groups=len(returns),
             flat_groups=sum(map(is_flat, returns)),
             unscored=sum(group.count(None) for group in returns),
         )
         played = experience.played
-        by_turn = {id(episode): _by_turn(episode, by_completion) for episode in played}
+        by_turn = {id(episode): credit_by_turn(episode, by_completion) for episode in played}
         metrics = {} if self._is_plain else self._exploration(experience.task, groups)
         outcome = Batch(totals=comparisons, played=played, turn_credit=by_turn, metrics=metrics)
         return self.batch(examples) + outcome
@@ -145,17 +130,6 @@ class Grpo(Method[Rollouts]):
         has_episode_correction = trl.vllm_importance_sampling_mode.startswith("sequence")
         return has_sampler_logprobs and (has_episode_ratio or has_episode_correction)
 
-    def _credits(self, groups: Sequence[Group]) -> list[list[tuple[float, ...]]]:
-        """The credit of each completion's rows. A flat group has none, and so costs no update."""
-        scaling = self._trl.scale_rewards
-        if not self._is_plain and any(len(done.rows) > 1 for group in groups for done in group):
-            return _credits_by_turn(groups, scaling)
-        advantages = group_advantages(list(map(_returns_of, groups)), scaling)
-        return [
-            [(advantage,) * len(done.rows) for done, advantage in zip(group, own, strict=True)]
-            for group, own in zip(groups, advantages, strict=True)
-        ]
-
     def _exploration(self, task: str | None, groups: Sequence[Group]) -> dict[str, float]:
         """The figures by which later batches are drawn.
 
@@ -170,9 +144,9 @@ class Grpo(Method[Rollouts]):
         best_ever = max([best, *(step.get(name, best) for step in self._history.steps)])
         has_varied = any(step["flat_share"] < 1 for step in self._history.steps)
         stuck = sum(
-            is_flat(_returns_of(group))
+            is_flat(returns_of(group))
             and are_alike([tuple(row.sampled for row in done.rows) for done in group])
-            and not (has_varied and is_flat([best_ever, *_returns_of(group)]))
+            and not (has_varied and is_flat([best_ever, *returns_of(group)]))
             for group in groups
         )
         return of_task(task, {"best_reward": best, "stuck_groups": stuck}) | {"heat": self._heat}
@@ -193,67 +167,6 @@ class Grpo(Method[Rollouts]):
         had_warm_start = bool(train.warm_start_steps or train.warm_start_file)
         is_late = 2 * len(history.steps) >= self._steps
         return had_warm_start or is_late or self._is_stopping()
-
-
-def completions_of(played: Sequence[Trajectory], seats: Container[str]) -> list[Completion]:
-    """What each of these seats wrote and earned in each episode."""
-    completions = []
-    for episode in played:
-        by_seat: dict[str, list[Transition]] = defaultdict(list)
-        for transition in episode.transitions:
-            by_seat[transition.turn.seat].append(transition)
-        for seat, transitions in by_seat.items():
-            if seat in seats:
-                completions.append(_completion(episode, seat, transitions))
-    return completions
-
-
-def _completion(episode: Trajectory, seat: str, transitions: Sequence[Transition]) -> Completion:
-    rows, visits = [], []
-    for transition in transitions:
-        row = transition.answer.row
-        if row:
-            # The last step's reward is part of the return, and may be costly to work out.
-            is_last = transition is transitions[-1]
-            reward = 0.0 if is_last else sum(transition.rewards.values())
-            rows.append(row)
-            visits.append(Visit(derive_seed(news(transition.turn)), hash(row.context), reward))
-    earned = episode.seat_return(seat)
-    return Completion(episode.scenario.id, seat, episode.sample, earned, tuple(rows), tuple(visits))
-
-
-def _returns_of(group: Group) -> list[float | None]:
-    return [completion.earned for completion in group]
-
-
-def _credits_by_turn(groups: Sequence[Group], scaling: Scaling) -> list[list[tuple[float, ...]]]:
-    courses = [
-        Course(done.scenario, done.seat, done.visits, done.earned)
-        for group in groups
-        for done in group
-        if done.earned is not None
-    ]
-    found = iter(turn_credits(courses))
-    returns = list(map(_returns_of, groups))
-    credits = []
-    for group, own, scale in zip(groups, returns, group_scales(returns, scaling), strict=True):
-        factor = 0.0 if is_flat(own) else 1 / scale
-        unscaled = [
-            np.zeros(len(done.rows)) if done.earned is None else next(found) for done in group
-        ]
-        credits.append([tuple((factor * credit_t).tolist()) for credit_t in unscaled])
-    return credits
-
-
-def _by_turn(episode: Trajectory, credits: Mapping[_Key, Sequence[float]]) -> list[float | None]:
-    """The credit of each of the episode's turns that is learnt from."""
-    seats = {transition.turn.seat for transition in episode.transitions}
-    keys = {seat: (episode.scenario.id, seat, episode.sample) for seat in seats}
-    left = {seat: iter(credits.get(key, ())) for seat, key in keys.items()}
-    return [
-        next(left[transition.turn.seat], None) if transition.answer.row else None
-        for transition in episode.transitions
-    ]
 
 
 def _is_truncated(example: Example) -> bool:

@@ -85,14 +85,17 @@ class Optimiser:
             for group in groups:
                 group["lr"] = learning_rate
         metrics = {"grad_norm": sharding.whole(norm).item(), "learning_rate": groups[0]["lr"]}
-        if not isfinite(metrics["grad_norm"]):  # Float16 has overflowed, and JSON has no infinity.
+        is_finite = isfinite(metrics["grad_norm"])
+        if not is_finite:  # JSON has no infinity.
             del metrics["grad_norm"]
 
         scale = self._scaler.get_scale()
-        self._scaler.step(self._optimizer)
+        # Such a gradient would ruin the weights. A scaler skips it by itself, and must see it.
+        if is_finite or self._scaler.is_enabled():
+            self._scaler.step(self._optimizer)
         self._scaler.update()
         overflowed = self._scaler.get_scale() < scale
-        if self._schedule and not overflowed:
+        if self._schedule and is_finite and not overflowed:
             self._schedule.step()
         self._optimizer.zero_grad()
         return metrics

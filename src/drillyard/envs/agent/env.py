@@ -84,6 +84,7 @@ class AgentEnv(RowEnv, CallerEnv):
             self.capacity = options.concurrency or FUNCTIONS_AT_ONCE
         else:
             self._agent = CommandAgent(options.command, Path(options.path))
+            self.starts_processes = True
             self.capacity = options.concurrency or COMMANDS_AT_ONCE
         self.rewards.append(Reward.of(self._unused_name(), _own_rewards))
         self.in_lockstep = options.replayable

@@ -11,7 +11,7 @@ from drillyard.core.scenario import Scenario
 from drillyard.core.seeds import derive_rng
 from drillyard.envs.adapters.row_env import RowEnv, is_costly
 from drillyard.envs.adapters.tool_class import ToolClassEnv
-from drillyard.envs.agent.env import AgentEnv
+from drillyard.envs.callers import CallerEnv
 from drillyard.envs.protocol import Environment, Turn
 from drillyard.envs.rollout.legal_answers import MOST_ANSWERS, turn_answers
 from drillyard.envs.rollout.runner import EpisodeRunner
@@ -48,10 +48,9 @@ def are_single_decisions(env: Environment, scenarios: Sequence[Scenario]) -> boo
 
 def unbranchable(env: Environment) -> str | None:
     """Why a task's answers cannot be tried side by side, or None if they can."""
-    is_agent = isinstance(env, AgentEnv)
-    if env.blocking and not is_agent:
+    if env.blocking and not isinstance(env, CallerEnv):
         return "the environment waits on the network"
-    if is_agent and env.options.command:
+    if isinstance(env, CallerEnv) and env.starts_processes:
         return "a search would start the agent's command thousands of times"
     if not env.replayable:
         return "the environment cannot replay an episode"
@@ -118,7 +117,7 @@ def _needs_several_calls(env: Environment, turn: Turn) -> bool:
     """An agent or a class runs calls one by one anyway. In a simulator, a turn may take time."""
     schema = turn_schema(turn) or {}
     allows_several = bool(call_forms(schema)) and schema.get("maxItems") != 1
-    return allows_several and not isinstance(env, AgentEnv | ToolClassEnv)
+    return allows_several and not isinstance(env, CallerEnv | ToolClassEnv)
 
 
 def _can_go_on(env: Environment, scenario: Scenario) -> bool:
