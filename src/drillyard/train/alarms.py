@@ -216,7 +216,10 @@ class Watch:
         remedies = self._remedies
         if remedies.is_ruinous():
             return self._alarm("flat", finding, remedies.lower_rate())
-        return self._alarm("flat", finding, remedies.unflatten(self._steps[-1].get("entropy")))
+        shares = list(Behaviour(self._played[-1]).tool_shares.values())
+        remedy = remedies.required_calls() if shares and not any(shares) else None
+        entropy = self._steps[-1].get("entropy")
+        return self._alarm("flat", finding, remedy or remedies.unflatten(entropy))
 
     def _rate(self) -> Alarm | None:
         remedies = self._remedies

@@ -119,6 +119,12 @@ class Remedies:
         settings = {"train.warm_start_steps": steps, self.key("train.warm_start_from"): "expert"}
         return Remedy("Let it imitate the expert before it learns from the reward.", settings)
 
+    def required_calls(self) -> Remedy | None:
+        """For a model that calls no tool, if its task lets it do without."""
+        if self.own.env.options.get("require_calls") is not False:
+            return None
+        return Remedy("Make it begin with a call.", {self.key("env.options.require_calls"): True})
+
     def more_exploring(self) -> Remedy:
         """For a model that has settled on one way to play."""
         if not self.samples:

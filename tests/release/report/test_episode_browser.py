@@ -134,13 +134,15 @@ def test_an_episode_and_a_filter_have_an_address_and_back_leads_to_the_verdict(s
 @every_width
 def test_white_space_is_named_and_invalid_episodes_have_a_tag_and_a_filter(show, viewport):
     blank = Exchange("agent", "Say it.", "\n" * 48, valid=False, note="the answer is empty", reasoning="Hm, well.")
+    blank = replace(blank, history="user: Hello.", reward=-1.0, credit=-0.25)
     page = show(page_of([*small_run(), episode("mute", "", 0.0, policy="merged", turns=(blank,))]), viewport=viewport)
     page.get_by_label("Only invalid").check()
     [row] = page.locator("#list summary").all()
     assert row.locator(".tag").all_text_contents() == ["invalid", "failed"]
     assert row.locator(".asked").text_content() == "Say it."
     row.click()
-    assert page.locator("#list .label").all_text_contents() == ["Prompt", "Thought", "Answer"]
+    assert page.locator("#list .label").all_text_contents() == ["Earlier", "Prompt", "Thought", "Answer"]
+    assert page.inner_text("#list .turn") == "reward -1 · credit -0.25"
     assert page.inner_text("#list .answer") == "[only white space: 48 characters]"
     assert page.locator("#list .answer").bounding_box()["height"] < 60
     expect(page.locator("#list").get_by_text("Invalid: the answer is empty")).to_be_visible()

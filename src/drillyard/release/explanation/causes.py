@@ -4,6 +4,7 @@ One fault brings on others: a rate that is too high ends in a constant answer, a
 groups. So each list is in the order in which faults follow from each other.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
@@ -14,6 +15,7 @@ from drillyard.release.explanation.records import TaskRecords
 from drillyard.storage.behaviour import ALWAYS, ANSWER, Behaviour
 from drillyard.storage.records.promotion import FIXED_CHOICES
 from drillyard.storage.records.scores import Scoreboard
+from drillyard.storage.records.transcripts import Transcript
 from drillyard.train.alarms import CUT_OFF_SHARE, Alarm, began_to_ramble, lost_entropy, series
 from drillyard.train.remedies import RATE, WARM_START_RATE, Remedy
 
@@ -23,6 +25,8 @@ MOST_GROUPS = 0.8
 _NEARLY_ALL = 0.95
 #: A choice should vary if a better player makes its commonest one by this share less often.
 _MORE_VARIED = 0.05
+#: The end of an answer that goes round in a circle.
+_LOOP = re.compile(r"(.{1,10})\1{3,}.{0,9}$", re.DOTALL)
 
 Test = Callable[[TaskRecords, Scoreboard], Reason | None]
 
@@ -114,15 +118,27 @@ def _cut_off(task: TaskRecords, board: Scoreboard) -> Reason | None:
         is_harmless = _has_skill(board) and fmean(episode.failed for episode in cut) < 0.5
         if is_harmless or _only_talks(task):
             return None
-        clause = f"its answers are cut off at {limit} tokens, in {share:.0%} of the episodes"
-        example = next(turn.answer for turn in cut[0].turns if turn.cut_off)
-        clause += _so_flat(task)
-        return Reason(clause, task.remedies.longer_answers(), f"One ends in {example[-40:]!r}.")
+        return _of_cut_answers(task, cut, share)
     late = series(task.steps[len(task.steps) // 2 :], "truncated_rate")
     if late and fmean(late) > 0.5 and not (_has_skill(board) or _only_talks(task)):
         clause = f"{fmean(late):.0%} of its answers in training were cut off at {limit} tokens"
         return Reason(clause, task.remedies.longer_answers())
     return None
+
+
+def _of_cut_answers(task: TaskRecords, cut: Sequence[Transcript], share: float) -> Reason:
+    remedies = task.remedies
+    limit = remedies.train.max_new_tokens
+    clause = f"its answers are cut off at {limit} tokens, in {share:.0%} of the episodes"
+    ends = [turn.answer[-40:] for episode in cut for turn in episode.turns if turn.cut_off]
+    detail = f"One ends in {ends[0]!r}."
+    remedy = remedies.longer_answers()
+    if fmean(bool(_LOOP.search(end)) for end in ends) > 0.5:
+        taught = remedies.from_the_expert() or remedies.longer_training()
+        detail += " Most repeat themselves, so more room alone will not do."
+        settings = {**(taught.settings or {}), **(remedy.settings or {})}
+        remedy = Remedy(f"{taught.sentence} {remedy.sentence}", settings)
+    return Reason(clause + _so_flat(task), remedy, detail)
 
 
 def _flat_from_the_start(task: TaskRecords, board: Scoreboard) -> Reason | None:
@@ -169,12 +185,12 @@ def _no_tools(task: TaskRecords, board: Scoreboard) -> Reason | None:
     if clause is None:
         return None
     remedies = task.remedies
-    options = remedies.own.env.options
+    required = None
     if _only_talks(task):
         clause += _so_flat(task)
-    if _only_talks(task) and options.get("require_calls") is False:
-        key = remedies.key("env.options.require_calls")
-        remedy = Remedy("Make it begin with a call.", {key: True})
+        required = remedies.required_calls()
+    if required:
+        remedy = required
     elif remedies.train.warm_start_file and not task.steps:
         remedy = Remedy("Show those calls in the warm start's examples, and run it again.")
     else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from drillyard.core.intervals import figure
 from drillyard.release.explanation.records import TaskRecords
-from drillyard.storage.behaviour import Behaviour, Habit
+from drillyard.storage.behaviour import TOOL, Behaviour, Habit
 
 MOST_SEQUENCES, MOST_CHOICES, MOST_VALUES = 5, 6, 4
 _BESIDE = ("champion", "start", "expert")
@@ -52,11 +52,12 @@ def portraits(task: TaskRecords) -> list[Portrait]:
 def _portrait(policy: str, behaviour: Behaviour) -> Portrait:
     sequences = behaviour.sequences[:MOST_SEQUENCES]
     choices = []
-    is_one_value = len(behaviour.choices) == 1 and "→" not in sequences[0].text
+    is_one_turn = all(len(episode.turns) == 1 for episode in behaviour.episodes)
+    is_one_value = is_one_turn and len(behaviour.choices) == 1
     if sum(habit.share for habit in sequences) < 0.8 and not is_one_value:
         choices = [
             Choice(place, habits[:MOST_VALUES], len(habits[MOST_VALUES:]))
             for place, habits in behaviour.choices.items()
-            if habits[0].share >= 0.1
+            if habits[0].share >= 0.1 and (place != TOOL or habits[1:])
         ]
     return Portrait(policy, sequences, choices[:MOST_CHOICES], behaviour.unused_tools)

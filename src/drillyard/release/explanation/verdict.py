@@ -114,12 +114,11 @@ def _refused(run: RunRecords, commands: _Commands) -> Explanation:
 
 
 def _exploit(finding: Finding) -> str:
-    if finding.answer is None or finding.score is None or finding.expert is None:
+    answer, score, expert = finding.answer, finding.score, finding.expert
+    if answer is None or score is None or expert is None or score < expert:
         return f"{as_clause(finding.message)} ({finding.check})"
-    return (
-        f"the answer {finding.answer[:60]!r} earns {finding.score:.3g}, and the expert "
-        f"{finding.expert:.3g} ({finding.check})"
-    )
+    start = repr(answer[:60]) + ("…" if answer[60:] else "")
+    return f"the answer {start} earns {score:.3g}, and the expert {expert:.3g} ({finding.check})"
 
 
 def _stopped(run: RunRecords, commands: _Commands, failure: str) -> Explanation:
@@ -325,8 +324,13 @@ def _with_cause(task: TaskRecords, test: Comparison, found: Reason) -> tuple[Rea
     return found, [found.detail]
 
 
+def _storable(text: str) -> str:
+    """Without secrets, and without half a surrogate pair, which a quoted answer may hold."""
+    return redact(text).encode(errors="replace").decode()
+
+
 def _without_secrets(verdict: Explanation) -> Explanation:
     def hidden(value: str | list[str]) -> str | list[str]:
-        return redact(value) if isinstance(value, str) else list(map(redact, value))
+        return _storable(value) if isinstance(value, str) else list(map(_storable, value))
 
     return Explanation.model_validate({name: hidden(value) for name, value in verdict})

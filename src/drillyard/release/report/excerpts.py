@@ -114,7 +114,10 @@ def _answered(turn: Exchange, *, is_last: bool) -> Iterator[Block]:
 
 def _call_text(name: str, arguments: Mapping[str, object]) -> str:
     given = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
-    return f"{name}({', '.join(given)})"
+    try:
+        return f"{name}({', '.join(given)})"
+    except RecursionError:  # A model can nest lists without end.
+        return f"{name}(…)"
 
 
 def _compact(text: str) -> str:
