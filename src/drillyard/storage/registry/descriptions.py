@@ -61,9 +61,12 @@ def describe_verdict(connection: "Connection", version: "Version", decision: Dec
         outcome = "Awaiting approval"
     else:
         outcome = "Not promoted"
-    verdict = decision.verdict
-    lines = [verdict.headline, *verdict.details, *(f"Failed: {test}" for test in verdict.failed)]
-    lines += [f"Passed: {test}" for test in verdict.passed]
+    verdict = decision.explanation
+    lines = decision.reasons
+    if verdict:
+        lines = [verdict.headline, *verdict.details]
+        lines += [f"Failed: {test}" for test in verdict.failed]
+        lines += [f"Passed: {test}" for test in verdict.passed]
     bullets = [f"- {_quoted(line)}" for line in lines]
     _write(connection, version, _VERDICT, f"**{outcome}** on {now()[:10]}.", bullets)
 
