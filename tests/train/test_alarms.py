@@ -55,6 +55,13 @@ def test_a_falling_reward_names_the_rate():
     assert alarm.remedy.assignments == ["train.learning_rate=0.0003"]
 
 
+def test_a_reward_that_is_lower_only_while_the_temperature_is_raised_is_no_fall():
+    heated = range(25, 31)
+    assert not watched(
+        lambda step: 0.4 if step in heated else learning(step), metrics=lambda step: {"heat": 1 + (step in heated)}
+    )
+
+
 def test_a_reward_that_rises_while_validation_falls_is_named_at_that_round():
     [alarm] = watched(learning, validation=lambda step: 0.8 if step < 20 else 0.35)
     assert (alarm.kind, alarm.step) == ("overfit", 20) and "has risen" in alarm.finding

@@ -7,6 +7,7 @@ finds the same again when a finished run is explained.
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import inf, isfinite, sqrt
 from statistics import fmean
 from typing import Literal
@@ -80,6 +81,7 @@ class Watch:
         self._steps: list[Metrics] = []
         #: The model's episodes in the latest steps in which it played.
         self._played: deque[list[Transcript]] = deque(maxlen=_STEPS_OF_A_PHASE)
+        self._measured: deque[list[Transcript]] = deque(maxlen=WINDOW)
         self._levels: list[_Level] = []
         self._peak: _Level | None = None
         #: Each validation round's step, and its returns by scenario.
@@ -121,8 +123,12 @@ class Watch:
         if not rollouts:
             return
         self._played.append(rollouts)
+        # Rollouts at a raised temperature earn less, which is no fall.
+        if _is_heated(self._steps[-1]):
+            return
+        self._measured.append(rollouts)
         by_scenario = defaultdict(list)
-        for episode in self._latest(WINDOW):
+        for episode in chain.from_iterable(self._measured):
             total = finite_return(episode)
             if total is not None:
                 by_scenario[episode.step, episode.scenario].append(total)
@@ -223,7 +229,7 @@ class Watch:
 
     def _rate(self) -> Alarm | None:
         remedies = self._remedies
-        if self.alarms or not remedies.is_ruinous() or len(self._levels) < 3 * WINDOW:
+        if self.alarms or not remedies.is_ruinous() or len(self._played) < 3 * WINDOW:
             return None
         if self._has_gained() or not self._is_unsolved():
             return None
@@ -278,9 +284,13 @@ def series(steps: Iterable[Metrics], name: str) -> list[float]:
     return [step[name] for step in steps if isfinite(step.get(name, inf))]
 
 
+def _is_heated(step: Metrics) -> bool:
+    return step.get("heat", 1.0) > 1
+
+
 def lost_entropy(steps: Sequence[Metrics]) -> bool:
     """Whether two thirds of the entropy went for good, within a few of the first steps."""
-    values = series(steps, "entropy")
+    values = series((step for step in steps if not _is_heated(step)), "entropy")
     return any(
         before >= values[0] / 2 and max(values[index + WINDOW :], default=inf) < before / 3
         for index, before in enumerate(values[:FLAT_STEPS])
@@ -289,5 +299,5 @@ def lost_entropy(steps: Sequence[Metrics]) -> bool:
 
 def began_to_ramble(steps: Sequence[Metrics]) -> bool:
     """Whether the answers fitted their limit at first, and most no longer do."""
-    shares = series(steps, "truncated_rate")
+    shares = series((step for step in steps if not _is_heated(step)), "truncated_rate")
     return bool(shares) and shares[0] < CUT_OFF_SHARE / 2 and shares[-1] > 0.5
