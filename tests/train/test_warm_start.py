@@ -1,10 +1,12 @@
 from itertools import repeat
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from drillyard.core.rows import TokenRow
+from drillyard.engine.tree.attention import TreeLayout
 from drillyard.train.sft import Sft, imitation_batch
 from drillyard.train.warm_start import imitate, scripted_batches
 from tests.support.engines import learner, reference_scores
@@ -32,10 +34,9 @@ def test_activation_checkpointing_runs_each_layer_again_and_changes_no_weight(ti
     weights, passes = [], []
     for checkpointing in (False, True):
         made = learner(tiny(attention_dropout=0.5), trl={"activation_checkpointing": checkpointing})
-        calls = []
-        made.engine.network.model.layers[0].register_forward_pre_hook(lambda *_, to=calls: to.append(1))
-        imitate(made, repeat(imitation_batch(ROWS)), 2, 0.01)
-        passes.append(len(calls))
+        with mock.patch.object(TreeLayout, "attend", autospec=True, side_effect=TreeLayout.attend) as attend:
+            imitate(made, repeat(imitation_batch(ROWS)), 2, 0.01)
+        passes.append(sum(call.args[1] == 0 for call in attend.call_args_list))
         weights.append(trainable(made))
     assert passes == [2, 4]
     assert_close(*weights)

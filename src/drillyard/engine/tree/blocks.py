@@ -76,10 +76,20 @@ class _Block:
         layout = kwargs.get("tree_layout")
         if layout is None or not self._is_ready():
             return type(self._layer).forward(self._layer, hidden_1ni, *args, **kwargs)
+        cos_1nd, sin_1nd = kwargs["position_embeddings"]
+        run = partial(self._run_layer, layout, cos_1nd, sin_1nd)
+        layer = self._layer
+        # transformers does this within the forward pass that a block replaces.
+        if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+            return layer._gradient_checkpointing_func(run, hidden_1ni)
+        return run(hidden_1ni)
+
+    def _run_layer(
+        self, layout: Layout, cos_1nd: Tensor, sin_1nd: Tensor, hidden_1ni: Tensor
+    ) -> Tensor:
         into_heads, from_heads, widening, narrowing = self._stacks
         inputs_ni = hidden_ni = hidden_1ni.squeeze(0)
         states_no = self._run(into_heads, self._first_norm, hidden_ni)
-        cos_1nd, sin_1nd = kwargs["position_embeddings"]
         step: Step = partial(self._attend, layout, cos_1nd, sin_1nd)
         # Where sampling kept what follows it, attention runs in the backward pass alone, and keeps
         # nothing. But a pass that wants no logits is run for its keys and values.
