@@ -7,7 +7,7 @@ from pathlib import Path
 
 from drillyard.core.progress import say
 from drillyard.core.seeds import derive_seed
-from drillyard.envs.adapters.row_env import load_reward_models
+from drillyard.envs.adapters.rewarded_env import load_reward_models
 from drillyard.storage.keys import Identified, keyed_inputs
 from drillyard.storage.records.kinds import Kind
 from drillyard.storage.records.manifest import Manifest

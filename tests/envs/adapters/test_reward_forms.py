@@ -4,7 +4,7 @@ import pytest
 
 from drillyard.core.errors import InputError
 from drillyard.envs.adapters.answer_forms import SLOT, candidate_forms
-from drillyard.envs.adapters.row_env import scoring_for
+from drillyard.envs.adapters.rewarded_env import scoring_for
 from drillyard.envs.check.found_expert import ExpertSearch
 from drillyard.envs.check.rollout_cache import RolloutCache
 from drillyard.envs.rollout.loop import play

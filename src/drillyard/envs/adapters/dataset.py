@@ -14,8 +14,9 @@ from drillyard.envs.adapters.answer_forms import labels
 from drillyard.envs.adapters.dataset_expert import DatasetExpert
 from drillyard.envs.adapters.formats.rows import Row
 from drillyard.envs.adapters.prompts import answer_text, read_tools
+from drillyard.envs.adapters.rewarded_env import scoring_for
 from drillyard.envs.adapters.rewards import Reward
-from drillyard.envs.adapters.row_env import RowEnv, scoring_for
+from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.adapters.row_files import row_text
 from drillyard.envs.adapters.schemas import JsonSchema, parse_valid
 from drillyard.envs.protocol import Episode, Message, Outcome, Schema, Scripts, Turn, Verdict

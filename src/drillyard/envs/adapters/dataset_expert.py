@@ -8,7 +8,8 @@ from drillyard.core.progress import say
 from drillyard.envs.adapters.answer_forms import SLOT, candidate_forms, is_bare
 from drillyard.envs.adapters.columns import cell_text
 from drillyard.envs.adapters.prompts import answer_text
-from drillyard.envs.adapters.row_env import RowEnv, scoring_for
+from drillyard.envs.adapters.rewarded_env import scoring_for
+from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.adapters.row_files import TEXTS
 from drillyard.envs.protocol import Turn
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from drillyard.envs import Scenario, Turn
-from drillyard.envs.adapters.row_env import is_costly
+from drillyard.envs.adapters.rewarded_env import is_costly
 from drillyard.envs.check.hidden_state import hidden_states
 from drillyard.envs.check.openings import Opening
 from drillyard.envs.check.probes import probes

@@ -11,7 +11,8 @@ from typing import Any
 
 from drillyard.envs import Scenario, Turn
 from drillyard.envs.adapters.answer_forms import SLOT, candidate_forms
-from drillyard.envs.adapters.row_env import RowEnv, is_costly
+from drillyard.envs.adapters.rewarded_env import is_costly
+from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.boundary import OverdueError
 from drillyard.envs.check.fields import is_structured, leaves, prompt_text, with_field
 from drillyard.envs.check.role_check import RoleCheck

@@ -10,7 +10,8 @@ from drillyard.core.progress import progress, say
 from drillyard.core.recipe.check import CheckSettings
 from drillyard.envs import Environment, Scenario
 from drillyard.envs.adapters.dataset import DatasetEnv
-from drillyard.envs.adapters.row_env import RowEnv, scoring_for
+from drillyard.envs.adapters.rewarded_env import scoring_for
+from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.check.baselines import (
     SILENCE,
     Suspect,

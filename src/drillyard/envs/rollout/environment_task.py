@@ -8,8 +8,9 @@ from typing import Any
 
 from drillyard.core.scenario import Scenario
 from drillyard.core.seeds import derive_rng
+from drillyard.envs.adapters.rewarded_env import is_costly, scoring_for
 from drillyard.envs.adapters.rewards import Reward
-from drillyard.envs.adapters.row_env import RowEnv, is_costly, scoring_for
+from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.protocol import Environment, Script, Scripts, Span, Split, Turn
 from drillyard.envs.rollout.blind import BlindPolicy
 from drillyard.envs.rollout.loop import run_jobs

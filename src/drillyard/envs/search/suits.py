@@ -9,7 +9,8 @@ from statistics import median
 from drillyard.core.rendering.calls import CLOSING_REPLY, call_forms
 from drillyard.core.scenario import Scenario
 from drillyard.core.seeds import derive_rng
-from drillyard.envs.adapters.row_env import RowEnv, is_costly
+from drillyard.envs.adapters.rewarded_env import is_costly
+from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.adapters.tool_class import ToolClassEnv
 from drillyard.envs.callers import CallerEnv
 from drillyard.envs.protocol import Environment, Turn

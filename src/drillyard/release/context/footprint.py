@@ -8,7 +8,7 @@ from typing import Any
 from drillyard.core.errors import ServiceError
 from drillyard.core.progress import say
 from drillyard.envs import Environment, Scenario
-from drillyard.envs.adapters.row_env import scoring_for
+from drillyard.envs.adapters.rewarded_env import scoring_for
 from drillyard.envs.rollout.loop import play
 from drillyard.envs.rollout.policy import RecordedPolicy
 from drillyard.envs.task import Answer, Trajectory

@@ -11,7 +11,7 @@ from drillyard.core.recipe.decoding import DecodingSettings
 from drillyard.core.recipe.training import ComputeSettings, TrainSettings, VllmSettings
 from drillyard.core.rows import TokenRow
 from drillyard.core.scenario import Scenario
-from drillyard.envs.adapters.row_env import load_reward_models
+from drillyard.envs.adapters.rewarded_env import load_reward_models
 from drillyard.envs.task import Trajectory, Watcher
 from drillyard.release.evaluation.as_served import AsServed
 from drillyard.release.evaluation.player import Player
