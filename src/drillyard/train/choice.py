@@ -1,27 +1,24 @@
 """Choosing how a recipe's steps learn."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from statistics import fmean
 
 from drillyard.core.errors import InputError
 from drillyard.core.recipe import Recipe
 from drillyard.core.recipe.methods import Method, grpo_settings, optimiser_for
 from drillyard.core.scenario import Scenario
-from drillyard.core.seeds import derive_rng
 from drillyard.envs.protocol import Environment, Turn
 from drillyard.envs.rollout.environment_task import EnvironmentTask, best_script
 from drillyard.envs.rollout.legal_answers import MOST_ANSWERS, turn_answers
-from drillyard.envs.rollout.runner import EpisodeRunner
 from drillyard.envs.search.suits import (
     PROBES,
     are_single_decisions,
     blind_spot,
     expense,
+    turns_under,
     unbranchable,
     unsearchable,
 )
-from drillyard.envs.task import Answer
 from drillyard.storage.records.plan import Choice
 
 _MANY_ANSWERS = f"a turn has no schema or over {MOST_ANSWERS} legal answers"
@@ -67,17 +64,18 @@ def _suitable(recipe: Recipe, env: Environment, draw: Draw) -> tuple[Method, str
         return "grpo", obstacle
     probes = draw()[:PROBES]
     # An agent's episodes are worth replaying only where they take several turns.
-    has_few_answers = not env.blocking and _has_few_answers(env, probes)
+    has_expert = env.scripts().expert is not None
+    scripted = _scripted_episodes(env, probes) if has_expert or not env.blocking else []
+    has_few_answers = not env.blocking and _has_few_answers(scripted)
     if has_few_answers and are_single_decisions(env, probes):
         reason = "a scenario is one decision with few legal answers, so all are played and ranked"
         return "ranking", reason
     searching = "an episode can take several turns, and a search can value their answers"
-    if not env.scripts().expert:
+    if not has_expert:
         obstacle = unsearchable(env, probes) or expense(env, probes) or blind_spot(env, probes)
         return ("grpo", obstacle) if obstacle else ("ranking", searching)
     # A search takes the expert's help where it has a blind spot.
-    lengths = [len(_scripted_turns(env, scenario)) for scenario in probes]
-    is_long = fmean(lengths or [0]) >= LEAST_SEARCHED_TURNS
+    is_long = bool(scripted) and fmean(map(len, scripted)) >= LEAST_SEARCHED_TURNS
     if is_long and not (unsearchable(env, probes) or expense(env, probes)):
         return "ranking", searching
     if not has_few_answers:
@@ -99,27 +97,22 @@ def _require_possible(method: Method, env: Environment, draw: Draw) -> None:
     if method != "ranking" or has_expert:
         return
     probes = draw()[:PROBES]
-    if not _has_few_answers(env, probes) and unsearchable(env, probes):
+    if not _has_few_answers(_scripted_episodes(env, probes)) and unsearchable(env, probes):
         raise InputError(
             f"train.method is ranking, but {_MANY_ANSWERS}, and the environment has no expert to "
             "label it. Set train.method: grpo."
         )
 
 
-def _has_few_answers(env: Environment, probes: Sequence[Scenario]) -> bool:
-    """Whether every turn that the best script reaches has answers that can be listed."""
-    turns = [turn for scenario in probes for turn in _scripted_turns(env, scenario)]
+def _has_few_answers(episodes: Sequence[Sequence[Turn]]) -> bool:
+    """Whether every turn has answers that can be listed."""
+    turns = [turn for episode in episodes for turn in episode]
     return bool(turns) and all(map(_listed_answers, turns))
 
 
-def _scripted_turns(env: Environment, scenario: Scenario) -> list[Turn]:
-    script, rng = best_script(env), derive_rng(scenario.id)
-    turns = []
-    with closing(EpisodeRunner(env, scenario)) as runner:
-        while runner.turn:
-            turns.append(runner.turn)
-            runner.advance(Answer(script(runner.turn, rng)))
-    return turns
+def _scripted_episodes(env: Environment, probes: Sequence[Scenario]) -> list[list[Turn]]:
+    script = best_script(env)
+    return [list(turns_under(script, env, scenario)) for scenario in probes]
 
 
 def _listed_answers(turn: Turn) -> list[str]:

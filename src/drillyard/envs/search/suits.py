@@ -1,9 +1,10 @@
 """Whether a search can teach a task."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import cycle, islice
+from random import Random
 from statistics import median
 
 from drillyard.core.rendering.calls import CLOSING_REPLY, call_forms
@@ -13,7 +14,7 @@ from drillyard.envs.adapters.rewarded_env import is_costly
 from drillyard.envs.adapters.row_env import RowEnv
 from drillyard.envs.adapters.tool_class import ToolClassEnv
 from drillyard.envs.callers import CallerEnv
-from drillyard.envs.protocol import Environment, Turn
+from drillyard.envs.protocol import Environment, Script, Turn
 from drillyard.envs.rollout.legal_answers import MOST_ANSWERS, turn_answers
 from drillyard.envs.rollout.runner import EpisodeRunner
 from drillyard.envs.rollout.schema_sampler import turn_schema
@@ -114,6 +115,18 @@ def expense(env: Environment, probes: Sequence[Scenario]) -> str | None:
     return unbranchable(env)  # Only playing shows whether the task calls a service.
 
 
+def turns_under(
+    script: Script, env: Environment, scenario: Scenario
+) -> Generator[Turn, None, None]:
+    """The turns that a script reaches, each once it has been answered. It calls no reward."""
+    rng = derive_rng(scenario.id)
+    with closing(EpisodeRunner(env, scenario)) as runner:
+        while runner.turn:
+            turn = runner.turn
+            runner.advance(Answer(script(turn, rng)))
+            yield turn
+
+
 def _needs_several_calls(env: Environment, turn: Turn) -> bool:
     """An agent or a class runs calls one by one anyway. In a simulator, a turn may take time."""
     schema = turn_schema(turn) or {}
@@ -135,14 +148,13 @@ def _goes_on(env: Environment, scenario: Scenario, text: str) -> bool:
 
 
 def _turns_by_chance(env: Environment, scenario: Scenario) -> list[Turn]:
-    rng = derive_rng(scenario.id)
-    turns: list[Turn] = []
-    with closing(EpisodeRunner(env, scenario)) as runner:
-        while runner.turn and len(turns) <= LONGEST_EPISODE:
-            turns.append(runner.turn)
-            answers = listed_candidates(runner.turn).answers
-            runner.advance(Answer(rng.choices(answers, by_tool(answers))[0]))
-    return turns
+    with closing(turns_under(_by_chance, env, scenario)) as turns:
+        return list(islice(turns, LONGEST_EPISODE + 1))
+
+
+def _by_chance(turn: Turn, rng: Random) -> str:
+    answers = listed_candidates(turn).answers
+    return rng.choices(answers, by_tool(answers))[0]
 
 
 def _may_pay_for_replies(env: Environment, probes: Sequence[Scenario]) -> bool:
