@@ -8,7 +8,7 @@ from typing import Any
 
 from drillyard.core.rendering.calls import CLOSING_REPLY
 from drillyard.envs.protocol import Schema, Turn
-from drillyard.envs.rollout.schema_sampler import MAX_DEPTH, branches, options
+from drillyard.envs.rollout.schema_sampler import MAX_DEPTH, branches, options, stated_type
 
 MOST_ANSWERS = 64
 _ABSENT = object()
@@ -53,7 +53,7 @@ def _of_branch(schema: Schema, root: Schema, depth: int) -> Iterable[Any]:
     listed = options(schema)
     if listed:
         return listed
-    match schema.get("type", "object" if "properties" in schema else None):
+    match stated_type(schema):
         case "null":
             return [None]
         case "integer":

@@ -60,6 +60,11 @@ def options(schema: Schema) -> Sequence[Any] | None:
     return [False, True] if schema.get("type") == "boolean" else None
 
 
+def stated_type(schema: Schema) -> Any:
+    """A branch's type. One with properties is an object without saying so."""
+    return schema.get("type", "object" if "properties" in schema else None)
+
+
 def nearest(schema: Any, root: Schema, value: Any) -> list[Schema]:
     """The alternatives that `value` resembles most."""
     found = branches(schema, root)

@@ -17,7 +17,7 @@ from drillyard.core.rendering.calls import CLOSING_REPLY, call_forms
 from drillyard.core.rendering.messages import read_calls
 from drillyard.core.seeds import derive_rng
 from drillyard.envs.protocol import Schema, Turn
-from drillyard.envs.rollout.schema_sampler import branches, options, turn_schema
+from drillyard.envs.rollout.schema_sampler import branches, options, stated_type, turn_schema
 
 #: Of one object's combinations of values, a fixed sample of this size is tried.
 MOST_COMBINATIONS = 160
@@ -117,7 +117,7 @@ class _Lister:
         listed = options(schema)
         if listed:
             return listed
-        match schema.get("type", "object" if "properties" in schema else None):
+        match stated_type(schema):
             case "null":
                 return [None]
             case "integer" | "number":
