@@ -3,7 +3,7 @@ name: sokoban
 env: {id: sokoban.py:Sokoban}
 scenarios: {train: 6000}
 train:
-  steps: 520
+  steps: 600
   scenarios_per_step: 3
   max_new_tokens: 8
   validate_every: 0

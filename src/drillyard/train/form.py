@@ -30,6 +30,8 @@ MOST_STEPS = 100
 #: The episodes that are imitated, in batches, and how many of those the first look takes.
 BATCHES = 8
 FIRST_BATCHES = 2
+#: Batches count as at least this large there, or a fault in one turn of fifty would go unseen.
+LEAST_BATCH = 6
 #: The nats by which an allowed token must lead every forbidden one, to win on unseen scenarios too.
 LEAST_LEAD = 1.0
 #: With this lead throughout the first look, no more episodes are played.
@@ -90,7 +92,8 @@ def _answers_to_teach(
     """The model's own answers under the grammar, unless it gives them without that too."""
     seed = derive_seed(learner.settings.seed, "form")
     first, others = [], []
-    for share in shares_of(tasks, BATCHES * train.scenarios_per_step, seed, 1):
+    episodes_in_batch = max(LEAST_BATCH, train.scenarios_per_step)
+    for share in shares_of(tasks, BATCHES * episodes_in_batch, seed, 1):
         chosen = share.choose()
         first_count = max(1, share.count * FIRST_BATCHES // BATCHES)
         looked_at = chosen[:first_count]

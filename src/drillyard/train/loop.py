@@ -43,6 +43,7 @@ from drillyard.train.trackers import reporting_to_trackers
 from drillyard.train.update import Update
 from drillyard.train.validation import Validation
 from drillyard.train.weight_sync import start_sampler
+from drillyard.train.whitening import whiten
 
 if TYPE_CHECKING:
     from drillyard.storage.records.plan import Choice
@@ -241,6 +242,9 @@ class Trainer:
             entry.task.name: survey(entry, seed, trained_on, reward_alone=not choice.automatic)
             for entry in self._tasks
         }
+        searched = [entry for entry in self._tasks if guidance[entry.task.name]]
+        if searched:
+            whiten(self._learner, searched)
         return Search(
             self._train, chat, grammars, self.steps, guidance, ranks_episodes=ranks_episodes
         )

@@ -6,7 +6,7 @@ searched, the model plays to reach their turns, and the expert labels those that
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import ceil
 from statistics import fmean, pvariance
@@ -37,10 +37,16 @@ _CACHED_GRAMMARS = 256
 
 
 @dataclass(frozen=True)
+class Mark(Example):
+    """A question on part of a prompt. Its answers are ranked too, but it counts as no turn."""
+
+
+@dataclass(frozen=True)
 class RankedTurn(Example):
     """A turn's legal answers, each with the episode that it leads to."""
 
     branches: tuple[Trajectory, ...]
+    marks: tuple[Mark, ...] = field(default=(), kw_only=True)
 
     @cached_property
     def variance(self) -> float:
@@ -93,6 +99,7 @@ class Ranking(Method[Turns]):
             flat_groups=sum(turn.variance == 0 for turn in ranked),
             unscored=sum(episode.total is None for episode in experience.played),
         )
+        examples += [_scaled(mark, spread) for turn in ranked for mark in turn.marks]
         return Batch(examples, sum(distributed.gather([own_totals]), Totals()), experience.played)
 
     def loss(self, examples: Sequence[Example], scores: TokenScores, totals: Totals) -> Loss:
@@ -105,6 +112,8 @@ class Ranking(Method[Turns]):
                 total = total + ranking_loss(logprobs_a, credit_a)
                 entropies.append(torch.special.entr(logprobs_a.detach().softmax(0)).sum())
                 hits.append(credit_a[logprobs_a.argmax()] == credit_a.max())
+            elif isinstance(example, Mark):
+                total = total + ranking_loss(logprobs_a, credit_a)
             else:
                 total = total + imitation_loss(logprobs_a)
         figures = {"entropy": entropies, "best_rate": hits}
@@ -214,7 +223,7 @@ def _return_of(branch: Trajectory) -> float:
 
 
 def _scaled(example: Example, spread: float) -> Example:
-    if not isinstance(example, RankedTurn):
+    if not isinstance(example, RankedTurn | Mark):
         return example
     return replace(example, credit=tuple(value / spread for value in example.credit))
 

@@ -22,6 +22,7 @@ from drillyard.envs.search.valuing import ValuedTurn, hardening, valued_turns
 from drillyard.envs.task import Policy, jobs_for
 from drillyard.train import distributed
 from drillyard.train.batch_sampler import Share, TrainingTask
+from drillyard.train.line_marks import LineMarks
 from drillyard.train.losses import Loss, TokenScores, imitation_loss
 from drillyard.train.method import Example, Totals
 from drillyard.train.ranking import RankedTurn, Ranking, Turns, as_rows
@@ -88,6 +89,7 @@ class Search(Ranking):
         self._steps = steps
         #: By the task's name.
         self._guidance = guidance
+        self._marks = LineMarks(chat, grammars.vocabulary_size)
         self._tokens: dict[tuple[str, str], tuple[int, ...] | None] = {}
 
     def collect(self, share: Share, policy: Policy) -> Turns:
@@ -155,6 +157,7 @@ class Search(Ranking):
             ),
             credit=tuple(value - values[best] for value in values),
             branches=(),
+            marks=tuple(self._marks(turn, context, dict(zip(answers, values, strict=True)))),
             is_imitated=list(answers)[best] == valued.favourite,
         )
 

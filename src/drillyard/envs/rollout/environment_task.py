@@ -141,8 +141,11 @@ class EnvironmentTask:
 
 def best_script(env: Environment) -> Script:
     """The expert, or else a script that plays legal answers."""
-    scripts = env.scripts()
-    return scripts.expert or scripts.legal or _by_chance
+    return env.scripts().expert or legal_script(env)
+
+
+def legal_script(env: Environment) -> Script:
+    return env.scripts().legal or _by_chance
 
 
 def _by_chance(turn: Turn, rng: Random) -> str:

@@ -51,7 +51,7 @@ class Features:
         return self.members_ag @ np.bincount(self.groups_f, weights[self.indices_f], groups)
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     #: The keys that lead to the value, after the name of its tool.
     path: str
     value: str
@@ -72,7 +72,7 @@ class _Mention(NamedTuple):
 class _Form(NamedTuple):
     """What a list of answers has in common under any prompt."""
 
-    fields: list[_Field]
+    fields: list[Field]
     #: For each field, what is crossed with the conversation's words.
     names: list[list[str]]
     members_af: Floats
@@ -162,6 +162,11 @@ def _on_one_line(
                     yield f"{left.path}@{mention.label} {right.path}@{other.label}", having
 
 
+def labelled_words(line: str) -> tuple[tuple[str, str], ...]:
+    """Each word of a line in lower case, after the word before it without its digits."""
+    return _line(line).labelled
+
+
 @lru_cache(_CACHED)
 def _line(text: str) -> _Line:
     words = _WORD.findall(text.lower())[:MOST_WORDS]
@@ -176,10 +181,9 @@ def _line(text: str) -> _Line:
 
 @lru_cache(_CACHED // 16)
 def _form(answers: tuple[str, ...]) -> _Form:
-    places: dict[_Field, int] = {}
+    places: dict[Field, int] = {}
     own_fields = [
-        [places.setdefault(field, len(places)) for field in _fields_of(answer)]
-        for answer in answers
+        [places.setdefault(field, len(places)) for field in fields_of(answer)] for answer in answers
     ]
     members_af = np.zeros((len(answers), len(places)))
     values = defaultdict(list)
@@ -196,7 +200,7 @@ def _form(answers: tuple[str, ...]) -> _Form:
     return _Form(list(places), names, members_af, pairs)
 
 
-def _names(field: _Field, values: Sequence[str]) -> list[str]:
+def _names(field: Field, values: Sequence[str]) -> list[str]:
     """A word counts by its spelling. One of a few numbers counts by its place among them."""
     if not _NUMBER.fullmatch(field.value):
         return [f"{field.path}={field.value}"]
@@ -204,18 +208,18 @@ def _names(field: _Field, values: Sequence[str]) -> list[str]:
 
 
 @lru_cache(_CACHED)
-def _fields_of(answer: str) -> tuple[_Field, ...]:
+def fields_of(answer: str) -> tuple[Field, ...]:
     value = structure(answer)
     if isinstance(value, dict | list):
-        return tuple(_walk(value, "")) or (_Field("", answer),)
+        return tuple(_walk(value, "")) or (Field("", answer),)
     words = _WORD.findall(answer.lower())
     verb = words[0] if words else ""
-    return (_Field("", answer.lower()), *(_Field(verb, word) for word in words[1:]))
+    return (Field("", answer.lower()), *(Field(verb, word) for word in words[1:]))
 
 
-def _walk(value: Any, path: str) -> Iterator[_Field]:
+def _walk(value: Any, path: str) -> Iterator[Field]:
     if isinstance(value, dict) and value.keys() == {"name", "arguments"}:
-        yield _Field("", str(value["name"]))
+        yield Field("", str(value["name"]))
         yield from _walk(value["arguments"], str(value["name"]))
     elif isinstance(value, dict):
         for key, inner in value.items():
@@ -224,7 +228,7 @@ def _walk(value: Any, path: str) -> Iterator[_Field]:
         for inner in value:
             yield from _walk(inner, path)
     else:
-        yield _Field(path, str(value).lower())
+        yield Field(path, str(value).lower())
 
 
 def _hashes(names: Iterable[str]) -> Hashes:

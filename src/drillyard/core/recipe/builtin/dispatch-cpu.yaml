@@ -7,7 +7,7 @@ env:
   max_turns: 24
 scenarios: {train: 1024, heldout: 100, horizon: null}
 train:
-  steps: 320
+  steps: 280
   scenarios_per_step: 2
   max_new_tokens: 48
   validate_every: 0
