@@ -126,6 +126,31 @@ class Lottery(World):
         return self.hinted()
 
 
+class Shelf(World):
+    """Twice, the full box pays, and each box has a line of its own."""
+
+    words = tuple({"box": number} for number in (1, 2, 3))
+    most_turns = 2
+
+    def begin(self, rng):
+        self.full = rng.choices(self.words, k=3)
+        return self.listed()
+
+    def listed(self):
+        lines = [f"box {word['box']}: {'full' if word == self.full[0] else 'empty'}" for word in self.words]
+        return "\n".join(["Shelf", *lines])
+
+    def act(self, text):
+        if text in map(json.dumps, self.words):
+            return super().act(text)
+        self.earned, self.over = -1.0, True
+        return Verdict(False, "name a box")
+
+    def respond(self, word):
+        self.earned += word == self.full.pop(0)
+        return self.listed()
+
+
 class Toy(Environment):
     def __init__(self, world):
         super().__init__()

@@ -21,12 +21,22 @@ def test_the_fit_is_read_from_the_logits_of_each_answer_alone(tiny, path):
     rows = made.engine.sample(prompts(made.chat, SCHEMA, samples=2))
     leads, changed = [], 0
     for row in rows:
+        leads.append(np.inf)
         for logits, token, allowed in zip(logits_of(made.engine.model, row), row.sampled, row.allowed, strict=True):
             values, mask = logits.detach().numpy(), allowed_mask(allowed, len(logits))
-            leads.append(values[mask].max() - values[~mask].max())
+            leads[-1] = min(leads[-1], values[mask].max() - values[~mask].max())
             changed += np.where(mask, values, -np.inf).argmax() != token
     fit = made.engine.fit(rows)
-    assert (fit.least_lead, fit.changed) == (pytest.approx(min(leads), abs=1e-4), changed)
+    assert (fit.leads, fit.changed) == (pytest.approx(leads, abs=1e-4), changed)
+
+
+@pytest.mark.parametrize(("lacking", "taught"), [(0, 0), (2, 0), (3, 64), (30, 120), (200, 256)])
+def test_the_turns_that_lack_the_form_are_taught_beside_some_that_have_it(lacking, taught):
+    answers = [form._Answer(number, 0.5 if number < lacking else 2.0) for number in range(256)]
+    with mock.patch.object(form, "_own_answers", return_value=answers):
+        rows = form._rows_to_teach(mock.Mock(settings=mock.Mock(seed=0)), [], settings())
+    assert len(set(rows)) == taught
+    assert not rows or set(rows) >= set(range(lacking))
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """A tiny model learns whole episodes from the reward alone."""
 
+import json
+
 import pytest
 import torch
 
-from tests.support.toy_worlds import Parcel, Toy
+from drillyard.train.line_marks import LineMarks
+from tests.support.toy_worlds import Parcel, Shelf, Toy
 from tests.train.rig import fresh_learner, greedy_play, task_of, trainable, trainer_for
 
 pytestmark = pytest.mark.slow
@@ -32,3 +35,18 @@ def test_it_learns_to_look_before_it_decides(tiny, tmp_path, monkeypatch):
 def test_the_same_seed_gives_the_same_weights(tiny, tmp_path):
     first, second = (trainable(train(tiny(), tmp_path / name, steps=3)[0]) for name in "ab")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_it_learns_to_rate_each_line_of_a_list_as_well_as_to_choose_one(tiny, tmp_path):
+    learner, shelves = fresh_learner(tiny(), lora=None), task_of(Toy(Shelf), count=200)
+    settings = {"steps": 150, "scenarios_per_step": 3, "lora": None, "learning_rate": 0.003}
+    trainer_for(learner, tmp_path, [shelves], method="ranking", **settings).run()
+    assert {episode.total for episode in greedy_play(learner, shelves)} == {2}
+
+    marks = LineMarks(learner.chat, learner.engine.grammars.vocabulary_size)
+    for seed in range(6):
+        shelf = Shelf(seed)
+        values = {json.dumps(word): float(word == shelf.full[0]) for word in shelf.words}
+        for mark in marks(shelf.turn(), learner.chat.prompt(shelf.turn()), values):
+            logprobs = list(map(sum, learner.engine.token_logprobs(mark.rows)))
+            assert mark.credit[logprobs.index(max(logprobs))] == max(mark.credit)

@@ -30,6 +30,19 @@ SETTINGS = (
     "compute.token_budget=20",
 )
 SHARDED = ("compute.processes=2", "compute.shard=true")
+# Its answers choose among lines, so the search whitens the adapter and asks about each line.
+SHELVES = """
+from drillyard.envs import Environment
+from tests.support.toy_worlds import Shelf
+
+
+class Shelves(Environment):
+    def scenario(self, episode, difficulty, span, rng):
+        return {"seed": int(episode)}
+
+    def start(self, scenario):
+        return Shelf(scenario.payload["seed"])
+"""
 WATCHED = """
 
 import os
@@ -87,8 +100,11 @@ def test_two_shards_make_the_steps_of_one_process_and_their_checkpoint_resumes_o
 
 
 @pytest.mark.usefixtures("forked_workers")
-@pytest.mark.parametrize("method", ["auto", pytest.param("dagger", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("method", ["auto", "ranking", pytest.param("dagger", marks=pytest.mark.exhaustive)])
 def test_two_shards_make_the_update_of_one_process_and_resume_with_muon(project, method):
+    if method == "ranking":
+        (project.folder / "task.py").write_text(SHELVES)
+        project.recipe.write_text(project.recipe.read_text().replace("task.py:Signal", "task.py:Shelves"))
     # Three scenarios and a small budget give the processes unequal numbers of passes.
     sizes = ("train.steps=3", "train.scenarios_per_step=3", "compute.token_budget=20", "promote.grammar_only=true")
     settings = (*BRIEF, *sizes, f"train.method={method}", "train.learning_rate=0.001", "train.drift_weight=1")

@@ -52,10 +52,14 @@ class Scores:
 class Fit:
     """How near greedy decoding without the grammar comes to answers that were written under it."""
 
-    #: The fewest nats by which the likeliest allowed token leads every forbidden one anywhere.
-    least_lead: float
+    #: For each answer, the fewest nats by which the likeliest allowed token leads all forbidden.
+    leads: Sequence[float]
     #: At how many positions another allowed token is likelier than the answer's.
     changed: int
+
+    @property
+    def least_lead(self) -> float:
+        return min(self.leads, default=float("inf"))
 
 
 class Engine(Sampler):
@@ -148,16 +152,17 @@ class Engine(Sampler):
 
     @torch.no_grad()
     def _fit(self, rows: Sequence[TokenRow]) -> Fit:
-        least_lead = float("inf")
+        leads = np.empty(len(rows))
         changed = 0
         for indices in self.batches(rows):
             batch = [rows[index] for index in indices]
             with self.precision():
                 logits_nv, origins_c = self._predict(batch)
             leads_c, likeliest_c = ScoredTokens(batch, logits_nv, origins_c, 1.0).leads(logits_nv)
-            least_lead = min(least_lead, leads_c.min().item())
+            starts = np.cumsum([0, *(len(row.scored) for row in batch[:-1])])
+            leads[indices] = np.minimum.reduceat(leads_c.cpu().numpy(), starts)
             changed += int(likeliest_c.logical_not().sum())
-        return Fit(least_lead, changed)
+        return Fit(leads.tolist(), changed)
 
     def within_memory(self, work: Callable[[], Result], *, cached: int = 0) -> Result:
         """Does work that can begin again, and halves the token budget whenever memory runs out.

@@ -8,15 +8,16 @@ its skill.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import TypeVar
 
 from drillyard.core.progress import progress, say
 from drillyard.core.recipe.training import TrainSettings
 from drillyard.core.rows import TokenRow
 from drillyard.core.scenario import Scenario
-from drillyard.core.seeds import derive_seed
+from drillyard.core.seeds import derive_rng, derive_seed
 from drillyard.engine.base import Engine
 from drillyard.engine.models.hardware import release_memory
-from drillyard.envs.task import Task, Trajectory, Transition, jobs_for
+from drillyard.envs.task import Task, Transition, jobs_for
 from drillyard.train import distributed
 from drillyard.train.batch_sampler import TrainingTask, batch_of, shares_of
 from drillyard.train.drift import DriftTerm
@@ -27,11 +28,17 @@ from drillyard.train.optimiser import Optimiser
 from drillyard.train.sft import Sft
 
 MOST_STEPS = 100
-#: The episodes that are imitated, in batches, and how many of those the first look takes.
+#: A step takes as many turns as `train.scenarios_per_step`, and at least so many.
+LEAST_BATCH = 8
+#: The episodes that are played, in batches, and how many of those the first look takes.
 BATCHES = 8
 FIRST_BATCHES = 2
-#: Batches count as at least this large there, or a fault in one turn of fifty would go unseen.
-LEAST_BATCH = 6
+#: Of long episodes, only so many are played as make up about this number of turns.
+ENOUGH_TURNS = 256
+#: This share of the turns may lack the form. It is half of what the gate lets be invalid.
+TOLERATED = 0.01
+#: Each turn that lacks the form is taught beside up to so many that have it, to keep their choices.
+SOUND_PER_LACKING = 3
 #: The nats by which an allowed token must lead every forbidden one, to win on unseen scenarios too.
 LEAST_LEAD = 1.0
 #: With this lead throughout the first look, no more episodes are played.
@@ -45,15 +52,16 @@ FIRST_RATE_SHARE = 0.01
 RATE_GROWTH = 1.2
 RATE_DECAY = 0.7
 
+Verdict = TypeVar("Verdict")
 _Scenarios = Sequence[tuple[Task, Sequence[Scenario]]]
 
 
 @dataclass(frozen=True)
-class _Answers:
-    """One episode's answers: as they were sampled, and in the tokens that are taught."""
-
-    sampled: list[TokenRow]
-    taught: list[TokenRow]
+class _Answer:
+    #: In the tokens that are taught.
+    row: TokenRow
+    #: The least lead of the allowed tokens, in the tokens that were sampled.
+    lead: float
 
 
 def teach_form(
@@ -66,13 +74,13 @@ def teach_form(
 
     Every process must call it.
     """
-    episodes = _answers_to_teach(learner, tasks, train)
-    if not episodes:
+    rows = _rows_to_teach(learner, tasks, train)
+    if not rows:
         return 0
     release_memory()  # The method's optimiser must go before another comes.
     sft = Sft(learner.chat, learner.settings.seed)
     loop = Loop(learner, sft, Optimiser.for_imitation(learner), drift)
-    batches = _unsound_batches(learner.engine, sft, [episode.taught for episode in episodes], train)
+    batches = _unsound_batches(learner.engine, sft, rows, train)
     steps = 0
     with progress("form steps, at most", MOST_STEPS) as advance:
         for step in loop.run(batches, MOST_STEPS):
@@ -86,45 +94,59 @@ def teach_form(
     return steps
 
 
-def _answers_to_teach(
+def _rows_to_teach(
     learner: Learner, tasks: Sequence[TrainingTask], train: TrainSettings
-) -> list[_Answers]:
+) -> list[TokenRow]:
     """The model's own answers under the grammar, unless it gives them without that too."""
+    answers = _own_answers(learner, tasks, train)
+    lacking = [answer.row for answer in answers if answer.lead < LEAST_LEAD]
+    if len(lacking) <= TOLERATED * len(answers):
+        return []
+    sound = [answer.row for answer in answers if answer.lead >= LEAST_LEAD]
+    kept = max(SOUND_PER_LACKING * len(lacking), BATCHES * _batch_size(train) - len(lacking))
+    return lacking + derive_rng(learner.settings.seed, "sound").sample(sound, min(kept, len(sound)))
+
+
+def _own_answers(
+    learner: Learner, tasks: Sequence[TrainingTask], train: TrainSettings
+) -> list[_Answer]:
     seed = derive_seed(learner.settings.seed, "form")
     first, others = [], []
-    episodes_in_batch = max(LEAST_BATCH, train.scenarios_per_step)
-    for share in shares_of(tasks, BATCHES * episodes_in_batch, seed, 1):
+    for share in shares_of(tasks, BATCHES * _batch_size(train), seed, 1):
         chosen = share.choose()
         first_count = max(1, share.count * FIRST_BATCHES // BATCHES)
         looked_at = chosen[:first_count]
         if _agreed(any(_may_have_schema(share.task, scenario) for scenario in looked_at)):
             first.append((share.task, looked_at))
             others.append((share.task, chosen[first_count:]))
-    if not first:
-        return []
-    episodes = _play(learner, first, train.max_new_tokens)
-    lead = _least_lead(learner.engine, episodes)
-    if _agreed(lead >= SAFE_LEAD):
-        return []
-    further = _play(learner, others, train.max_new_tokens)
-    if _agreed(lead >= LEAST_LEAD and _least_lead(learner.engine, further) >= LEAST_LEAD):
-        return []
-    return episodes + further
+    answers = _play(learner, first, train.max_new_tokens) if first else []
+    if all(answer.lead >= SAFE_LEAD for answer in answers):
+        return answers
+    # So many times the first look's episodes would make up the turns that are missing.
+    multiple = max(0, max(ENOUGH_TURNS, BATCHES * _batch_size(train)) / len(answers) - 1)
+    further = [
+        (task, rest[: round(multiple * len(looked_at))])
+        for (task, looked_at), (_, rest) in zip(first, others, strict=True)
+    ]
+    return answers + _play(learner, further, train.max_new_tokens)
+
+
+def _batch_size(train: TrainSettings) -> int:
+    return max(LEAST_BATCH, train.scenarios_per_step)
 
 
 def _unsound_batches(
-    engine: Engine, sft: Sft, answers: Sequence[Sequence[TokenRow]], train: TrainSettings
+    engine: Engine, sft: Sft, answers: Sequence[TokenRow], train: TrainSettings
 ) -> Iterator[Batch]:
     """The batches that lack the form or are no longer the model's own, until none in turn is."""
     highest_rate = max(train.warm_start_learning_rate, train.learning_rate)
     rate = FIRST_RATE_SHARE * highest_rate
-    batches_in_epoch = max(1, len(answers) // train.scenarios_per_step)
+    batches_in_epoch = max(1, len(answers) // _batch_size(train))
     sound_batches = 0
     for number in count(1):
         if sound_batches == batches_in_epoch:
             return
-        episodes = batch_of(answers, train.scenarios_per_step, sft.seed, number)
-        rows = [row for episode in episodes for row in episode]
+        rows = batch_of(answers, _batch_size(train), sft.seed, number)
         fit = engine.fit(rows)
         choices = sum(len(row.choices) for row in rows)
         lacks_form = _agreed(fit.least_lead < LEAST_LEAD)
@@ -144,7 +166,7 @@ def _may_have_schema(task: Task, scenario: Scenario) -> bool:
     return turn is not None and (turn.schema is not None or turn.request is not None)
 
 
-def _play(learner: Learner, chosen: _Scenarios, max_new_tokens: int) -> list[_Answers]:
+def _play(learner: Learner, chosen: _Scenarios, max_new_tokens: int) -> list[_Answer]:
     """The turns of greedy play that the grammar brought to an end. No reward is called."""
     engine = learner.engine
     policy = learner.policy(engine, max_new_tokens)
@@ -155,22 +177,15 @@ def _play(learner: Learner, chosen: _Scenarios, max_new_tokens: int) -> list[_An
             jobs = jobs_for(distributed.own_share(scenarios), learner.settings.seed)
             played += task.play(jobs, policy, scored=False)
     engine.reset_cache()
-    episodes = [_answers_of(learner, episode, max_new_tokens) for episode in played]
-    return distributed.gather(episode for episode in episodes if episode.sampled)
-
-
-def _answers_of(learner: Learner, episode: Trajectory, max_new_tokens: int) -> _Answers:
-    answers = _Answers([], [])
-    for transition in episode.transitions:
-        row = transition.answer.row
-        if row and row.constrained and row.finished and transition.turn.schema is not None:
-            answers.sampled.append(row)
-            answers.taught.append(_in_usual_tokens(learner, transition, max_new_tokens) or row)
-    return answers
-
-
-def _least_lead(engine: Engine, episodes: Sequence[_Answers]) -> float:
-    return engine.fit([row for episode in episodes for row in episode.sampled]).least_lead
+    pairs = distributed.gather(
+        (row, _in_usual_tokens(learner, transition, max_new_tokens) or row)
+        for episode in played
+        for transition in episode.transitions
+        if (row := transition.answer.row)
+        if row.constrained and row.finished and transition.turn.schema is not None
+    )
+    leads = _agreed(engine.fit([sampled for sampled, _ in pairs]).leads)
+    return [_Answer(taught, lead) for (_, taught), lead in zip(pairs, leads, strict=True)]
 
 
 def _in_usual_tokens(
@@ -191,6 +206,6 @@ def _in_usual_tokens(
     return TokenRow(chat.prompt(turn), tokens, masks)
 
 
-def _agreed(verdict: bool) -> bool:
+def _agreed(verdict: Verdict) -> Verdict:
     """The first process's verdict. Rounding may give another a different one."""
     return distributed.from_leader(verdict, distributed.size())

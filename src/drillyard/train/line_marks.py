@@ -40,6 +40,8 @@ class LineMarks:
             return
         by_name = dict(valued.values())
         spelt = self._spell(list(by_name)) | {_AVERAGE: self._encode(_AVERAGE)[:1]}
+        if len(set(spelt.values())) < len(spelt):  # The tokenizer does not know these words.
+            return
         average = fmean(by_name.values())
         so_far: dict[str, float] = {}
         for place, end in enumerate(ends):
@@ -66,7 +68,8 @@ class LineMarks:
     def _line_ends(self, lines: Sequence[str], context: Tokens) -> dict[int, str]:
         """The lines that the template has left as they are, by where their tokens end."""
         waiting = [line.strip() for line in lines if line.strip()]
-        ends = [place for place, token in enumerate(context, 1) if self._ends_line(token)]
+        # After the last token comes the model's own answer.
+        ends = [place for place, token in enumerate(context[:-1], 1) if self._ends_line(token)]
         found = {}
         # From the back, since earlier turns may have shown the same lines.
         for start, end in list(zip([0, *ends], ends, strict=False))[::-1][: 2 * MOST_LINES]:

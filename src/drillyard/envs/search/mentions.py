@@ -37,9 +37,7 @@ def _places(lines: Sequence[str], names: Sequence[str]) -> dict[int, str]:
             if word.isdigit() or word in names:
                 by_label[label if word.isdigit() else ""].setdefault(word, place)
     for places in by_label.values():
-        if (
-            places.keys() >= set(names)
-            and len(set(places.values())) == len(places) >= len(names) > 1
-        ):
+        are_apart = len(set(places.values())) == len(places)
+        if are_apart and len(names) > 1 and places.keys() >= set(names):
             return {place: name for name, place in places.items()}
     return {}

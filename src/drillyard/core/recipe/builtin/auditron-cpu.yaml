@@ -3,9 +3,9 @@ name: auditron-cpu
 env:
   id: auditron
   options: {rounds: 4, history: false}
-scenarios: {train: 768, heldout: 210, horizon: null}
+scenarios: {train: 1024, heldout: 210, horizon: null}
 train:
-  steps: 208
+  steps: 280
   scenarios_per_step: 3
   max_new_tokens: 48
   validate_every: 0
