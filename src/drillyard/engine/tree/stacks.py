@@ -99,6 +99,12 @@ class Stack:
 
     def outputs(self, inputs_ni: Tensor, packed: Tensor | None = None) -> Tensor:
         """All layers' outputs, side by side. `packed` is `matrix` in oneDNN's own layout."""
+        if packed is None and self._spans and inputs_ni.is_cpu:
+            # A third product costs a CPU less than a copy of the outputs.
+            weight_oi, down_ri = self.matrix.tensor_split([self._width])
+            bias_o = None if self._bias is None else self._bias[: self._width]
+            outputs_no = linear(inputs_ni, weight_oi, bias_o)
+            return outputs_no.addmm_(linear(inputs_ni, down_ri), self._up_or.T)
         if packed is None:
             both_no = linear(inputs_ni, self.matrix, self._bias)
         else:
