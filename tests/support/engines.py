@@ -65,6 +65,8 @@ def counted_tokens(engine):
 
 
 def counted_flops(work):
-    with FlopCounterMode(display=False) as counter:
+    # PyTorch has no formula for the product that adds in place.
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         work()
     return counter.get_total_flops()
