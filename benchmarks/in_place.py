@@ -12,8 +12,8 @@ from drillyard.train.batch_sampler import TrainingTask
 from drillyard.train.choice import choose_method
 from drillyard.train.history import Journal, TrainingHistory
 from drillyard.train.learner import Learner
-from drillyard.train.loop import Trainer
 from drillyard.train.sft import Sft
+from drillyard.train.trainer import Trainer
 from drillyard.train.warm_start import imitate, scripted_batches
 
 

@@ -15,8 +15,8 @@ import drillyard
 from drillyard.pipeline import local
 from drillyard.release.evaluation import player, scoreboard
 from drillyard.release.promotion import gate_evaluation
-from drillyard.train.loop import Trainer
 from drillyard.train.rollout_log import RolloutLog
+from drillyard.train.trainer import Trainer
 
 #: None of these calls another. The report counts whole, although only a part of it is episodes.
 KEEPING = {

@@ -16,9 +16,9 @@ from drillyard.storage.records.plan import Choice
 from drillyard.train.batch_sampler import TrainingTask
 from drillyard.train.history import Journal
 from drillyard.train.learner import Learner
-from drillyard.train.loop import Trainer
 from drillyard.train.muon import Muon
 from drillyard.train.sft import Sft
+from drillyard.train.trainer import Trainer
 from drillyard.train.warm_start import imitate, scripted_batches
 from gpu.rig import Rig, distance, load, require
 

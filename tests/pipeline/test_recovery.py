@@ -3,7 +3,7 @@
 import pytest
 
 from drillyard.pipeline.train import Training
-from drillyard.train.loop import Trainer
+from drillyard.train.trainer import Trainer
 from tests.support.project import BRIEF, Project
 
 pytestmark = pytest.mark.slow

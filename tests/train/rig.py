@@ -14,7 +14,7 @@ from drillyard.storage.records.training import METRICS_FILE, SUMMARY, WEIGHTS, T
 from drillyard.train.batch_sampler import TrainingTask
 from drillyard.train.inputs import LearnerSettings
 from drillyard.train.learner import Learner
-from drillyard.train.loop import Trainer
+from drillyard.train.trainer import Trainer
 from drillyard.train.update import Update
 from tests.support.signal_env import Signal
 

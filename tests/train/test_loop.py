@@ -13,7 +13,7 @@ from drillyard.core.errors import InputError, ServiceError
 from drillyard.core.recipe.training import TRACKERS
 from drillyard.envs import Outcome, Turn
 from drillyard.envs.rollout.environment_task import EnvironmentTask
-from drillyard.train import loop
+from drillyard.storage.records.transcripts import LEARNER
 from drillyard.train.batch_sampler import TrainingTask
 from drillyard.train.history import Journal
 from drillyard.train.optimiser import Optimiser
@@ -71,7 +71,7 @@ def test_two_tasks_are_learnt_at_once_in_their_shares_whatever_their_rewards_sca
     def count(step, set_name, episodes):
         if set_name == "train":
             played.update(
-                episode["turns"][0]["prompt"].isdigit() for episode in episodes if episode["policy"] == loop.LEARNER
+                episode["turns"][0]["prompt"].isdigit() for episode in episodes if episode["policy"] == LEARNER
             )
 
     train = {"lora": None, "steps": 40, "scenarios_per_step": 10, "learning_rate": 0.003, "form_weight": 0.01}
@@ -129,7 +129,7 @@ def test_epochs_and_iterations_set_the_steps_and_a_checkpoint_waits_for_a_batchs
 
 
 def test_checkpoints_go_by_time_as_well_as_by_steps(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("drillyard.train.trainer.CHECKPOINT_SECONDS", 0)
     trainer_for(fresh_learner(tiny()), tmp_path, None, keeping_checkpoints(tmp_path), steps=3, **SMALL).run()
     assert saved_steps(tmp_path) == [1, 2]
 

@@ -5,7 +5,7 @@ import pytest
 
 from drillyard.envs.rollout.records import read_lines
 from drillyard.storage.records.training import METRICS_FILE
-from drillyard.train.loop import Trainer
+from drillyard.train.trainer import Trainer
 from tests.support.project import BRIEF, GRPO, Project
 
 OUTAGE_SECONDS = 20

@@ -25,7 +25,7 @@ from drillyard.train.form import teach_form
 from drillyard.train.history import TrainingHistory
 from drillyard.train.inputs import TrainingInputs
 from drillyard.train.learner import Learner
-from drillyard.train.loop import Trainer
+from drillyard.train.trainer import Trainer
 from drillyard.train.warm_start import LOSSES_FILE, TaughtTask, WarmStartInputs, warm_start
 
 

@@ -4,7 +4,7 @@ import os
 import pytest
 from typer.testing import CliRunner
 
-from drillyard.train.loop import Trainer
+from drillyard.train.trainer import Trainer
 from drillyard.ui.cli.main import app
 from tests.support.project import BRIEF, HELDOUT, Project
 
